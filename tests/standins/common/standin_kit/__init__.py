@@ -1,0 +1,1 @@
+"""Maths, raw-memory access and fault injection shared by the stand-in libraries."""
