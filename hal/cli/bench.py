@@ -1,0 +1,145 @@
+"""Time every eligible kernel and torch eager, against the bandwidth floor."""
+
+import argparse
+import importlib.util
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hal import binding, entry, lifecycle, policies, selection
+from hal.arguments import Case
+from hal.backend import REFERENCE
+from hal.cli import output, selectors
+from hal.comparison import error_of, expected_results
+from hal.definition import Call, Op, find_op, label
+from hal.errors import ArgumentError, describe, must_propagate
+from hal.logs import plain
+from hal.plans import timing, tuner
+from hal.platforms import platform_of
+
+EAGER, COMPILED, DISPATCHED = "torch eager", "torch.compile", "ops.call"
+_MOST_BYTES_ON_A_CPU = 2**27
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    selectors.add_sizes(parser, op_is_optional=True)
+    parser.add_argument("--tactics", action="store_true", help="time each kernel's tactics too")
+    parser.add_argument("--compile", action="store_true", help="time torch.compile too")
+    parser.add_argument(
+        "--host-time", action="store_true", help="time eager calls, launches included, instead of graph replay"
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw time against rows, as .png, .svg or .pdf")
+
+
+def _cases(arguments: argparse.Namespace, device: torch.device) -> list[tuple[Op, Case]]:
+    if arguments.sizes:
+        return [(find_op(arguments.op), case) for case in selectors.cases(find_op(arguments.op), arguments.sizes)]
+    every = [
+        (op, case) for op in selectors.chosen_ops(arguments.op and [arguments.op]) for case in op.contract.benchmarks
+    ]
+    if device.type != "cpu":
+        return every
+    return [(op, case) for op, case in every if op.size_of(case) <= _MOST_BYTES_ON_A_CPU]
+
+
+def _traffic(call: Call) -> int:
+    contract = call.op.contract
+    tensors = *call.tensors.values(), *call.op.as_tuple(call.pass_to(contract.allocate))
+    return contract.traffic(call) if contract.traffic else sum(tensor.nbytes for tensor in tensors)
+
+
+def _measure(call: Call, case: Case, bandwidth: float, arguments: argparse.Namespace) -> dict[str, Any]:
+    op, policy = call.op, policies.current()
+    entrants = tuner.qualify(call, policy, with_tactics=arguments.tactics)
+    names = {
+        variant: variant[0] + (f" [{variant[1]}]" if variant[1] else "")
+        for variant in (*entrants.runs, *entrants.rejected)
+    }
+    runs = {names[variant]: run for variant, run in entrants.runs.items() if variant[0] != REFERENCE}
+    errors = {names[variant]: error for variant, error in entrants.errors.items()}
+    problems = {names[variant]: problem for variant, problem in entrants.rejected.items()}
+
+    eager = op.contract.eager or op.reference
+    others = {DISPATCHED: entry.functions[op.name], EAGER: eager}
+    if arguments.compile:
+        torch.compiler.reset()
+        others[COMPILED] = torch.compile(eager, dynamic=False)
+    expected = expected_results(call)
+    for name, function in others.items():
+        try:
+            errors[name] = error_of(call, op.as_tuple(call.pass_to(function)), expected)
+        except Exception as error:
+            if must_propagate(error):
+                raise
+            problems[name] = f"raised {describe(error)}"
+        else:
+            runs[name] = binding.as_run(call, function)
+    timings, failures = timing.time_all(runs, call, arguments.host_time)
+    floor = _traffic(call) / bandwidth * 1e6
+    return {
+        "op": op.name,
+        "case": case,
+        "rows": call.row_count,
+        "chosen": selection.rank(call, call.device, policy).chosen,
+        "floor_us": floor,
+        "kernels": [
+            {
+                "id": name,
+                "time_us": timed.median,
+                "floor_share": floor / timed.median,
+                "error": errors[name] if math.isfinite(errors[name]) else None,
+            }
+            for name, timed in sorted(timings.items(), key=lambda item: item[1].median)
+        ],
+        "problems": {**problems, **failures},
+    }
+
+
+def _print(result: dict[str, Any]) -> None:
+    output.say(f"{result['op']} {label(result['case'])}: floor {result['floor_us']:.1f} us", "bold")
+    rows = [
+        (
+            f"{row['time_us']:.2f}",
+            f"{row['floor_share']:.0%}",
+            "wrong" if row["error"] is None else f"{row['error']:.1e}",
+            row["id"] + f" ({result['chosen']})" * (row["id"] == DISPATCHED),
+        )
+        for row in result["kernels"]
+    ]
+    output.print_table(["us", "of floor", "error", "kernel"], rows, right=["us", "of floor", "error"])
+    for name, problem in result["problems"].items():
+        output.say(plain(f"{name} {problem}"), "red")
+    output.say()
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> int:
+    cases = _cases(arguments, device)
+    if arguments.plot:
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ArgumentError("--plot needs matplotlib: install kernel-hal's plot extra")
+        if arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ArgumentError(f"--plot: expected a .png, .svg or .pdf file, got {arguments.plot}")
+        output.check_writable("--plot", arguments.plot)
+    lifecycle.prepare(dict.fromkeys(op.name for op, _ in cases), device)
+    bandwidth, platform = timing.copy_bandwidth(device), platform_of(device)
+    method = "graph replay" if device.type == "cuda" and not arguments.host_time else "wall clock"
+    results = []
+    with output.progress(len(cases)) as on_start, torch.no_grad():
+        for op, case in cases:
+            on_start(f"{op.name} {label(case)}")
+            results.append(_measure(op.build(case, device), case, bandwidth, arguments))
+    document = {"schema": 1, "platform": asdict(platform), "method": method, "bandwidth": bandwidth, "results": results}
+    if arguments.json:
+        output.print_json(document)
+    else:
+        output.say(f"{plain(platform)}, copy bandwidth {bandwidth / 1e9:.0f} GB/s, median by {method}\n")
+        for result in results:
+            _print(result)
+    if arguments.plot:
+        from hal.cli import plot  # Only now: matplotlib is optional.
+
+        plot.draw(document, arguments.plot)
+    return 0

@@ -1,0 +1,44 @@
+"""Show which kernel serves an op at some sizes, and why not the others."""
+
+import argparse
+from dataclasses import asdict
+
+import torch
+
+from hal import policies, selection
+from hal.cli import output, selectors
+from hal.definition import META, find_op
+from hal.logs import plain
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    selectors.add_sizes(parser, op_is_optional=False)
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> int:
+    op = find_op(arguments.op)
+    calls = [op.build(case, META) for case in selectors.cases(op, arguments.sizes)]
+    explanations = [selection.rank(call, device, policies.current()) for call in calls]
+    if arguments.json:
+        fields = "kernel", "reason", "priority", "time_us", "tactic", "lossy"
+        documents = [
+            {
+                "case": call.case,
+                "chosen": why.chosen,
+                "basis": why.basis,
+                "notes": why.notes,
+                "candidates": [{name: getattr(candidate, name) for name in fields} for candidate in why.candidates],
+            }
+            for call, why in zip(calls, explanations, strict=True)
+        ]
+        output.print_json(
+            {"schema": 1, "platform": asdict(explanations[0].platform), "op": op.name, "calls": documents}
+        )
+    for why in () if arguments.json else explanations:
+        output.say(why.headline, "bold")
+        output.say(why.sizes)
+        output.print_table(why.COLUMNS, why.rows(), right=["priority", "time"])
+        for note in why.notes:
+            output.say(f"note: {plain(note)}")
+        output.say()
+    return 0 if all(why.chosen for why in explanations) else 1

@@ -1,0 +1,137 @@
+"""Time the kernels on a model's shapes, and keep the winners for later starts."""
+
+import argparse
+import itertools
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from hal import lifecycle, policies
+from hal.arguments import Case
+from hal.cli import output, selectors
+from hal.definition import Op, find_op, label, registry
+from hal.errors import ArgumentError, describe, is_out_of_memory
+from hal.logs import plain
+from hal.plans import book, tuner
+from hal.plans import format as plan_format
+from hal.plans.format import Entry
+from hal.platforms import platform_of
+
+_MOST_ROWS_ON_A_CPU = 64
+_CLIFF = 1.5
+"""A time that grows this much faster than the rows do."""
+
+Sweep = tuple[Op, list[Case]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    selectors.add_sizes(parser, op_is_optional=True)
+    parser.add_argument("--model", help="a preset: deepseek-v4-flash, deepseek-v4-pro or deepseek-v3")
+    parser.add_argument("--max-rows", type=int, metavar="N", help="stop at this batch size")
+    parser.add_argument("--host-time", action="store_true", help="count launch time too, for an engine without graphs")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="also merge the results into this plan file")
+
+
+def _sweeps(arguments: argparse.Namespace, device: torch.device) -> list[Sweep]:
+    models = sorted({model for op in registry.values() for model in op.contract.models})
+    model = arguments.model and arguments.model.strip().lower()
+    if model not in models and (model or not arguments.op):
+        raise ArgumentError(
+            f"expected an op with sizes, or --model with one of {', '.join(models)}; got {arguments.model!r}"
+        )
+    if arguments.max_rows is not None and arguments.max_rows < 1:
+        raise ArgumentError(f"--max-rows: expected 1 or more, got {arguments.max_rows}")
+    sweeps: dict[tuple[Op, str], dict[int, Case]] = {}
+    for op in [find_op(arguments.op)] if arguments.op else registry.values():
+        rows = op.contract.batch_dims[0]
+        is_swept = op.contract.per_row and not any(
+            word.lower().startswith(f"{rows.lower()}=") for word in arguments.sizes
+        )
+        for preset in op.contract.models.get(model, ()) if model else [{}]:
+            for case in selectors.cases(op, arguments.sizes, preset):
+                most = arguments.max_rows or (_MOST_ROWS_ON_A_CPU if device.type == "cpu" else case.get(rows, 256))
+                counts = (
+                    [1 << k for k in range((most - 1).bit_length() + 1)]
+                    if is_swept
+                    else [case.get(rows, op.case_defaults[rows])]
+                )
+                fixed = {name: value for name, value in case.items() if name != rows}
+                sweeps.setdefault((op, label(fixed)), {}).update(
+                    {count: {rows: count, **fixed} for count in counts if count}
+                )
+    if not sweeps:
+        raise ArgumentError(f"{model} has no shapes for {arguments.op}")
+    return [(op, [case for _, case in sorted(by_rows.items())]) for (op, _), by_rows in sweeps.items() if by_rows]
+
+
+def _cliffs(rows: str, results: Sequence[tuple[Case, Entry]]) -> list[str]:
+    found = []
+    for (small, before), (large, after) in itertools.pairwise(results):
+        for kernel, time in after.times_us.items():
+            earlier = before.times_us.get(kernel)
+            if earlier and time / earlier > max(_CLIFF * large[rows] / small[rows], 3):
+                jump = f"{earlier:.1f} us at {rows}={small[rows]} to {time:.1f} us at {rows}={large[rows]}"
+                found.append(f"{kernel} goes from {jump} ({time / earlier:.0f}x)")
+    return found
+
+
+def _row(count: int, entry: Entry) -> tuple[object, ...]:
+    time = entry.times_us[entry.winner]
+    rival = next((kernel for kernel in entry.preference if kernel != entry.winner), None)
+    margin = f"{entry.times_us[rival] / max(time, 0.01):.2f}x {rival}" if rival else "no rival"
+    tactic = f" (its tactic {entry.tactics[entry.winner]})" if entry.winner in entry.tactics else ""
+    return count, entry.winner, f"{time:.1f}", margin + tactic
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> int:
+    sweeps = _sweeps(arguments, device)
+    output.check_writable("--output", arguments.output)
+    if arguments.output and arguments.output.exists() and arguments.output.stat().st_size:
+        plan_format.read(arguments.output)
+    policy = replace(policies.current(), tuning="host" if arguments.host_time else "device", force=frozenset())
+    lifecycle.prepare([op.name for op, _ in sweeps], device)
+    measured: list[tuple[Op, list[tuple[Case, Entry]]]] = []
+    with output.progress(sum(len(cases) for _, cases in sweeps)) as on_start, torch.no_grad():
+        for op, cases in sweeps:
+            measured.append((op, []))
+            for case in cases:
+                on_start(f"{op.name} {label(case)}")
+                try:
+                    entry = tuner.measure(op.build(case, device), policy)
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    output.complain(f"skipped {op.name} {label(case)}: {describe(error)}")
+                    continue
+                measured[-1][1].extend([(case, entry)] if entry else [])
+    entries = [entry for _, results in measured for _, entry in results]
+    if arguments.output:
+        plan_format.merge_into(arguments.output, entries)
+
+    cliffs = [_cliffs(op.contract.batch_dims[0], results) for op, results in measured]
+    if arguments.json:
+        named = [f"{op.name}: {cliff}" for (op, _), found in zip(measured, cliffs, strict=True) for cliff in found]
+        output.print_json(
+            {
+                "schema": 1,
+                "platform": asdict(platform_of(device)),
+                "entries": [e.to_json() for e in entries],
+                "cliffs": named,
+            }
+        )
+    else:
+        for (op, results), found in zip(measured, cliffs, strict=True):
+            rows = op.contract.batch_dims[0]
+            fixed = {name: value for case, _ in results[:1] for name, value in case.items() if name != rows}
+            output.say(f"{op.name} {label(fixed)}", "bold")
+            output.print_table(
+                [rows, "winner", "us", "margin over"], [_row(case[rows], e) for case, e in results], right=[rows, "us"]
+            )
+            for cliff in found:
+                output.say(f"cliff: {plain(cliff)}", "yellow")
+            output.say()
+        place = arguments.output or book.cache_file()
+        output.say(plain(f"Tuned {len(entries)} shapes on {platform_of(device)}; the plan is in {place}"), wrap=False)
+    return 0 if entries else 1

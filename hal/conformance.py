@@ -1,0 +1,126 @@
+"""Holds one kernel to its op's contract and to its own declarations."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import torch
+
+from hal.backend import Kernel
+from hal.binding import Run, bind
+from hal.comparison import Judge, same_bits
+from hal.definition import Call, Results, label, registry
+from hal.errors import describe
+from hal.platforms import platform_of
+from hal.probe import symbols
+from hal.probe.verdict import Verdict
+
+_REPEATS = {"cuda": 100, "cpu": 3}
+_LARGEST_ON_A_CPU = 2**25  # Input bytes. An interpreter or a stand-in takes minutes over more.
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    outcome: Literal["started", "passed", "failed", "skipped"]
+    detail: str = ""
+
+
+def with_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, not contiguous and not aligned, with NaN or nonsense in between."""
+    memory = tensor.new_empty(*(2 * size + 1 for size in tensor.shape[:1]), *tensor.shape[1:], 2)
+    memory.view(torch.uint8).fill_(0xFF)
+    return (memory[1::2, ..., 1] if tensor.dim() else memory[1]).copy_(tensor)
+
+
+class _Checks:
+    """Each check returns None, or what is wrong."""
+
+    def __init__(self, kernel: Kernel, verdict: Verdict, device: torch.device) -> None:
+        self.kernel, self.verdict, self.device = kernel, verdict, device
+        self.loaded = symbols.load(kernel, verdict)
+        self.op, self.platform = registry[kernel.op], platform_of(device)
+
+    def bound(self, call: Call, tactic: str | None = None, invariant: bool = False) -> Run:
+        return bind(self.kernel, self.loaded, self.platform, call, tactic, invariant)
+
+    def results(self, call: Call, invariant: bool = False) -> Results:
+        return self.op.as_tuple(call.pass_tensors_to(self.bound(call, invariant=invariant)))
+
+    def accurate(self, call: Call, tactic: str | None = None) -> str | None:
+        return Judge(call)(self.kernel, self.bound(call, tactic))[1]
+
+    def takes_any_strides(self, call: Call) -> str | None:
+        dense = set(self.op.contract.large) - self.kernel.strided
+        scattered = call.with_tensors({n: with_gaps(t) for n, t in call.tensors.items() if n not in dense})
+        return None if self.kernel.refusal(self.platform, scattered) else self.accurate(scattered)
+
+    def repeats(self, call: Call) -> str | None:
+        run = self.bound(call)
+        first = self.op.as_tuple(call.pass_tensors_to(run))
+        for number in range(2, _REPEATS.get(self.device.type, 3) + 1):
+            if not same_bits(first, self.op.as_tuple(call.pass_tensors_to(run))):
+                return f'declares determinism "{self.kernel.determinism}", but run {number} gave other bits'
+        return None
+
+    def ignores_the_batch(self, call: Call) -> str | None:
+        count = call.row_count
+        together = self.results(call, invariant=True)
+        crowd = 300 if self.device.type == "cuda" else 20
+        selections = [[0], [count - 1], [count - 1 - row % count for row in range(crowd)]]
+        for rows in (torch.tensor(selection, device=self.device) for selection in selections):
+            part = call.rows(rows)
+            refusal = self.kernel.refusal(self.platform, part)
+            if refusal:
+                return f'declares determinism "batch", but refuses a batch of {len(rows)}: {refusal}'
+            if not same_bits(self.results(part, invariant=True), tuple(result[rows] for result in together)):
+                return f'declares determinism "batch", but a row has other bits among {len(rows)} than among {count}'
+        return None
+
+    def __iter__(self) -> Iterator[tuple[str, Callable[[], str | None] | str]]:
+        """Each check's name, and the check or why it does not apply."""
+        contract, kernel = self.op.contract, self.kernel
+        is_first = True
+        for case in (*contract.samples, *contract.edge_cases):
+            name, size = label(case), self.op.size_of(case)
+            if self.device.type == "cpu" and size > _LARGEST_ON_A_CPU:
+                yield f"accuracy at {name}", "too large for a CPU"
+                continue
+            call = self.op.build(case, self.device)
+            refusal = kernel.refusal(self.platform, call) or kernel.refusal_by_build(call, self.verdict.refusals)
+            yield f"accuracy at {name}", refusal or functools.partial(self.accurate, call)
+            if refusal or call.is_empty:
+                continue
+            # A CPU goes through the costly checks on the small cases only.
+            is_thorough = is_first or self.device.type != "cpu" or size < 2**16
+            if is_first:
+                yield f"any strides at {name}", functools.partial(self.takes_any_strides, call)
+                for tactic in kernel.tactics:
+                    yield f"tactic {tactic} at {name}", functools.partial(self.accurate, call, tactic)
+            if is_thorough and kernel.determinism != "none":
+                yield f"same bits on every run at {name}", functools.partial(self.repeats, call)
+            if is_thorough and kernel.determinism == "batch" and contract.per_row:
+                yield f"same bits in any batch at {name}", functools.partial(self.ignores_the_batch, call)
+            is_first = False
+
+
+def check_kernel(kernel: Kernel, found: Verdict, device: torch.device, report: Callable[[Any], None]) -> bool:
+    """Report each `Check` as a dict when it starts and when it ends. True if none failed."""
+    if found.status != "available":
+        report(asdict(Check("import", "failed", found.reason)))
+        return False
+    healthy = True
+    with torch.no_grad():
+        for name, check in _Checks(kernel, found, device):
+            if isinstance(check, str):
+                report(asdict(Check(name, "skipped", check)))
+                continue
+            report(asdict(Check(name, "started")))
+            try:
+                problem = check()
+            except Exception as error:
+                problem = f"raised {describe(error)}"
+            report(asdict(Check(name, "failed" if problem else "passed", problem or "")))
+            healthy = healthy and not problem
+    return healthy

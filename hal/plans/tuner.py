@@ -1,0 +1,161 @@
+"""Measures the eligible kernels of a call and records the winner."""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+
+from hal import lifecycle, policies, selection
+from hal.binding import Run, bind
+from hal.comparison import Judge
+from hal.definition import Call, label
+from hal.errors import describe, must_propagate
+from hal.logs import info_once, warn_once
+from hal.plans import book
+from hal.plans.format import Entry, entry_key
+from hal.plans.timing import Timing, time_all
+from hal.platforms import is_capturing, on_device, platform_of
+from hal.policies import Policy
+from hal.probe import prober
+
+K = TypeVar("K", bound=Hashable)
+Variant = tuple[str, str | None]
+"""A kernel id and a tactic."""
+
+# A challenger must win by more than repeated measurements differ.
+_GRAPH_MARGIN, _CLOCK_MARGIN = 1.03, 1.10
+
+
+@contextlib.contextmanager
+def tuning(*, host_time: bool = False) -> Iterator[None]:
+    """In this thread or task, time every eligible kernel on each shape bucket met, and keep the winner.
+
+    On a GPU the time is that of graph replay. With `host_time`, for an engine that runs eagerly, launches count.
+    """
+    if lifecycle.is_frozen():
+        warn_once("hal.tuning() measures nothing after hal.freeze()")
+    with policies.scoped(tuning="host" if host_time else "device"):
+        yield
+
+
+@dataclass
+class Field:
+    """The kernels that passed on one call, ready to be timed, and why the others are out."""
+
+    runs: dict[Variant, Run] = field(default_factory=dict)
+    errors: dict[Variant, float] = field(default_factory=dict)
+    rejected: dict[Variant, str] = field(default_factory=dict)
+
+
+def _judge_for(call: Call) -> Judge:
+    judge = Judge(call, watch_large_inputs=False)
+    results = [result for result in judge.expected if result.is_floating_point()]
+    telling = results or list(call.tensors.values())[:1]
+    # An engine warms up on zeros or on uninitialised memory, where a wrong kernel looks as good as a right one.
+    if all(tensor.isfinite().all() and tensor.any() for tensor in telling):
+        return judge
+    return Judge(call.op.build(call.case, call.device), watch_large_inputs=False)
+
+
+def qualify(call: Call, policy: Policy, with_tactics: bool = True) -> Field:
+    """Bind each eligible kernel and tactic, and hold it to the contract on this call."""
+    platform, invariant = platform_of(call.device), policy.determinism == "batch"
+    eligible = selection.rank(call, call.device, policy, use_plan=False).eligible
+    if invariant and len(eligible) > 1:  # Row by row, the reference would take longer than all the tuning.
+        eligible = [candidate for candidate in eligible if not candidate.declared.is_reference]
+    entrants = Field()
+    with on_device(call.device):
+        judge = _judge_for(call)
+        for candidate in eligible:
+            kernel = candidate.declared
+            symbols = prober.load(kernel, platform, policy.disable)
+            tactics = kernel.tactics if with_tactics and not invariant else ()
+            for tactic in () if symbols is None else (None, *tactics):
+                assert symbols is not None
+                variant = kernel.id, tactic
+                try:
+                    run = bind(kernel, symbols, platform, call, tactic, invariant)
+                    judged = (
+                        run if judge.call is call else bind(kernel, symbols, platform, judge.call, tactic, invariant)
+                    )
+                    entrants.errors[variant], problem = judge(kernel, judged)
+                    if judged is not run and not kernel.is_reference:
+                        call.pass_tensors_to(run)  # So that no first compile is timed.
+                except Exception as error:
+                    if must_propagate(error):
+                        raise
+                    problem = f"raised {describe(error)}"
+                if problem and not (kernel.is_reference and variant in entrants.errors):
+                    entrants.rejected[variant] = problem
+                else:
+                    entrants.runs[variant] = run
+    return entrants
+
+
+def settle(timings: Mapping[K, Timing], incumbent: K, margin: float) -> K:
+    """The fastest, unless its lead over the incumbent could be noise."""
+    fastest = min(timings, key=lambda key: timings[key].median)
+    held, best = timings.get(incumbent), timings[fastest]
+    return fastest if held is None or (best.median * margin < held.median and best.high < held.low) else incumbent
+
+
+def measure(call: Call, policy: Policy) -> Entry | None:
+    """Time the call's kernels and put the result in the plan. None if no kernel is left."""
+    platform, host_time = platform_of(call.device), policy.tuning == "host"
+    ranking = selection.rank(call, call.device, policy)
+    entrants = qualify(call, policy)
+    timings, failures = time_all(entrants.runs, call, host_time)
+    rejected = {**entrants.rejected, **failures}
+    for (kernel, tactic), problem in rejected.items():
+        name = f"{kernel} (tactic {tactic})" if tactic else kernel
+        warn_once(f"{name} is not used for {call.op.name} at {label(call.bucket)}: it {problem}")
+    # A kernel whose default tactic fails is out, since other sizes in the bucket may run that one.
+    timings = {variant: timing for variant, timing in timings.items() if (variant[0], None) not in rejected}
+    if not timings:
+        return None
+
+    margin = _GRAPH_MARGIN if call.device.type == "cuda" and not host_time else _CLOCK_MARGIN
+    held_tactics = {candidate.kernel: candidate.tactic for candidate in ranking.candidates}
+    best_variants = [
+        settle({v: t for v, t in timings.items() if v[0] == kernel}, (kernel, held_tactics.get(kernel)), margin)
+        for kernel in dict.fromkeys(kernel for kernel, _ in timings)
+    ]
+    by_kernel = {variant[0]: timings[variant] for variant in best_variants}
+    entry = Entry(
+        op=call.op.name,
+        device=str(platform),
+        bucket=call.bucket,
+        winner=settle(by_kernel, ranking.chosen or "", margin),
+        times_us={kernel: round(timing.median, 2) for kernel, timing in by_kernel.items()},
+        tactics={kernel: tactic for kernel, tactic in best_variants if tactic},
+        rejected={kernel: problem for (kernel, tactic), problem in rejected.items() if tactic is None},
+        versions=ranking.versions,
+        timing=policy.tuning or "device",
+    )
+    book.record(entry)
+    info_once(f"{entry.op} at {label(entry.bucket)}: tuned, {entry.winner} wins: {entry.times_us} us")
+    return entry
+
+
+def tune_if_new(call: Call, policy: Policy) -> bool:
+    """Measure unless the plan covers this bucket's eligible kernels. False if that has to wait."""
+    if is_capturing(call.device):
+        return False
+    if lifecycle.is_frozen() or call.is_empty or call.records_gradients or policy.forced(call.op.name):
+        return True
+    platform = platform_of(call.device)
+    ranking = selection.rank(call, call.device, policy, use_plan=False)
+    rivals = {candidate.kernel for candidate in ranking.eligible if not candidate.declared.is_reference}
+    entry = book.own().entry(entry_key(call.op.name, str(platform), call.bucket))
+    is_covered = (
+        entry is not None
+        and entry.timing == policy.tuning
+        and rivals <= {*entry.times_us, *entry.rejected}
+        and not book.version_changes(entry, ranking.versions)
+    )
+    if not is_covered and ranking.eligible:
+        with torch.no_grad():
+            measure(call, policy)
+    return True

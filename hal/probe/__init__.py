@@ -1,0 +1,1 @@
+"""Finds out, safely and once, which kernels work on this machine."""
