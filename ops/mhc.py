@@ -1,0 +1,219 @@
+"""DeepSeek-V4's hyper-connections: M tokens, each with n residual streams of H values."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hal.arguments import Arguments, Case
+from hal.definition import Built, Call, Contract
+from hal.entry import define_op
+from hal.inputs import Inputs
+from ops._common import ACTIVATIONS, FLASH, FP8, PRO, fresh, widened
+
+
+class MhcPre(NamedTuple):
+    layer_input: Tensor
+    post: Tensor
+    comb: Tensor
+
+
+class MhcPostPre(NamedTuple):
+    new_residual: Tensor
+    layer_input: Tensor
+    post: Tensor
+    comb: Tensor
+
+
+def _check(args: Arguments, *, residual: Tensor, **given: Any) -> None:
+    """Each op of the family has some of these arguments."""
+    args.tensor("residual", residual, "M n H", ACTIVATIONS, dtype_as="dtype")
+    args.positive("residual", "n", "H")
+    _, n, hidden = residual.shape
+    if "pre" in given:
+        args.tensor("pre", given["pre"], "M n", (*ACTIVATIONS, torch.float64, *FP8), dtype_as="pre_dtype")
+    if "x" in given:
+        args.tensor("x", given["x"], "M H", residual.dtype)
+        args.tensor("post", given["post"], "M n", torch.float32)
+        args.tensor("comb", given["comb"], "M n n", torch.float32)
+    if "weight" in given:
+        mixes, parts = (n * (n + 2), 3) if "sinkhorn_iters" in given else (n, 1)
+        args.tensor("weight", given["weight"], (mixes, n * hidden), torch.float32)
+        args.tensor("scale", given["scale"], (parts,), torch.float32)
+        args.tensor("base", given["base"], (mixes,), torch.float32)
+        args.number("rms_eps", given["rms_eps"], least=0)
+        args.number("hc_eps", given["hc_eps"], least=0)
+    if "sinkhorn_iters" in given:
+        args.integer("sinkhorn_iters", given["sinkhorn_iters"], least=1)
+
+
+def _build(
+    names: Sequence[str],
+    parts: int,
+    make: Inputs,
+    M: int = 1,
+    n: int = 4,
+    H: int = 4096,
+    dtype: str = "bfloat16",
+    pre_dtype: str = "float32",
+) -> Built:
+    mixes = n * (n + 2) if parts == 3 else n
+    makers: dict[str, Callable[[], Tensor]] = {
+        "x": lambda: make.normal(M, H, dtype=dtype),
+        "residual": lambda: make.normal(M, n, H, dtype=dtype),
+        "pre": lambda: make.normal(M, n, dtype=pre_dtype, mean=0.5, std=0.3),
+        "post": lambda: make.uniform(M, n, high=2.0),
+        "comb": lambda: make.uniform(M, n, n, high=2 / max(n, 1)),
+        "weight": lambda: make.normal(mixes, n * H, std=max(n * H, 1) ** -0.5),
+        "scale": lambda: make.uniform(parts, low=0.4, high=1.2),
+        "base": lambda: make.normal(mixes, std=0.5),
+    }
+    return tuple(makers[name]() for name in names), {}
+
+
+def _tolerance(call: Call) -> float:
+    return 1e-5 if call.device.type == "cpu" and call.case["dtype"] == "float32" else 5e-3
+
+
+_SAMPLES: list[Case] = [
+    {"M": 3, "H": 64},
+    {"M": 3, "H": 64, "dtype": "float16"},
+    {"M": 3, "H": 64, "dtype": "float32"},
+    {"M": 3, "n": 8, "H": 64},
+    {"M": 2, "H": 4096},
+    {"M": 2, "H": 7168},
+]
+_EDGE_CASES: list[Case] = [
+    {"M": 0},
+    {"M": 1, "H": 1024},
+    {"M": 5, "H": 37, "dtype": "float32"},
+    {"M": 2, "n": 3, "H": 40},
+    {"M": 33, "H": 512},
+    {"M": 130, "H": 256},
+    {"M": 1100, "H": 4096},
+]
+
+
+def _contract(
+    arguments: str, allocate: Callable[..., Any], rows: Sequence[tuple[int, int]], parts: int = 0
+) -> Contract:
+    names = arguments.split()
+    options: Case = {"rms_eps": 0.25, "hc_eps": 0.05, **({"sinkhorn_iters": 2} if parts == 3 else {})}
+    return Contract(
+        check=_check,
+        allocate=allocate,
+        build=functools.partial(_build, names, parts),
+        tolerance=_tolerance,
+        samples=_SAMPLES,
+        edge_cases=[*_EDGE_CASES, *([{"M": 2, "H": 2048, **options}] if parts else [])],
+        batch_dims=("M",),
+        per_row=tuple(name for name in names if name not in ("weight", "scale", "base")),
+        models={FLASH: [{"M": 4096, "H": 4096}], PRO: [{"M": 4096, "H": 7168}]},
+        benchmarks=[{"M": tokens, "H": hidden} for tokens, hidden in rows],
+    )
+
+
+def _allocate_combined(residual: Tensor, *_: Any, **__: Any) -> Tensor:
+    return residual.new_empty(residual.shape[0], residual.shape[2])
+
+
+def _allocate_post(x: Tensor, residual: Tensor, *_: Any, **__: Any) -> Tensor:
+    return residual.new_empty(residual.shape)
+
+
+def _allocate_pre(residual: Tensor, weight: Tensor, *_: Any, **__: Any) -> MhcPre:
+    tokens, n, _hidden = residual.shape
+    return MhcPre(_allocate_combined(residual), weight.new_empty(tokens, n), weight.new_empty(tokens, n, n))
+
+
+def _allocate_post_pre(x: Tensor, residual: Tensor, post: Tensor, *_: Any, **__: Any) -> MhcPostPre:
+    return MhcPostPre(_allocate_post(x, residual), *_allocate_pre(residual, post))
+
+
+def _combine(residual: Tensor, pre: Tensor) -> Tensor:
+    streams = widened(residual)
+    return fresh((pre.to(streams.dtype)[:, :, None] * streams).sum(1), residual.dtype)
+
+
+def _post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    mixed = torch.baddbmm(post[:, :, None] * x[:, None, :], comb.transpose(1, 2), widened(residual))
+    return mixed.to(residual.dtype).contiguous()
+
+
+def _project(residual: Tensor, weight: Tensor, rms_eps: float) -> Tensor:
+    flat = widened(residual).flatten(1)
+    return (flat @ weight.T) * torch.rsqrt(flat.square().mean(1, keepdim=True) + rms_eps)
+
+
+def _pre(
+    residual: Tensor, weight: Tensor, scale: Tensor, base: Tensor, rms_eps: float, hc_eps: float, sinkhorn_iters: int
+) -> MhcPre:
+    n = residual.shape[1]
+    cuts = [n, n, n * n]
+    parts = zip(_project(residual, weight, rms_eps).split(cuts, dim=1), base.split(cuts), strict=True)
+    pre, post, comb = (z * scale[index] + offset for index, (z, offset) in enumerate(parts))
+    comb = comb.unflatten(1, (n, n)).softmax(2) + hc_eps
+    comb = comb / (comb.sum(1, keepdim=True) + hc_eps)
+    for _ in range(sinkhorn_iters - 1):
+        comb = comb / (comb.sum(2, keepdim=True) + hc_eps)
+        comb = comb / (comb.sum(1, keepdim=True) + hc_eps)
+    return MhcPre(_combine(residual, pre.sigmoid() + hc_eps), (2 * post.sigmoid()).contiguous(), comb.contiguous())
+
+
+@define_op(_contract("residual pre", _allocate_combined, [(1, 7168), (1024, 7168), (16384, 7168)]))
+def hc_combine(residual: Tensor, pre: Tensor) -> Tensor:
+    """The streams [M, n, H] summed with weights pre [M, n], as [M, H]."""
+    return _combine(residual, pre)
+
+
+@define_op(_contract("x residual post comb", _allocate_post, [(32, 7168), (4096, 7168)]))
+def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    """A layer's output x [M, H] mixed into the streams: out[j] = post[j] * x + sum_i comb[i, j] * residual[i]."""
+    return _post(x, residual, post, comb)
+
+
+@define_op(_contract("residual weight scale base", _allocate_pre, [(1, 4096), (32, 4096), (1024, 4096)], parts=3))
+def mhc_pre(
+    residual: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    rms_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+    sinkhorn_iters: int = 20,
+) -> MhcPre:
+    """A layer's input, and the post and comb that mix its output back in."""
+    return _pre(residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters)
+
+
+_SWEEP = [(tokens, hidden) for hidden in (4096, 7168) for tokens in (1, 16, 32, 36, 48, 64, 128, 1024, 4096)]
+
+
+@define_op(_contract("x residual post comb weight scale base", _allocate_post_pre, _SWEEP, parts=3))
+def mhc_post_pre(
+    x: Tensor,
+    residual: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    rms_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+    sinkhorn_iters: int = 20,
+) -> MhcPostPre:
+    """`mhc_post` of one layer, then `mhc_pre` of the next."""
+    new_residual = _post(x, residual, post, comb)
+    return MhcPostPre(new_residual, *_pre(new_residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters))
+
+
+@define_op(_contract("residual weight scale base", _allocate_combined, [(32, 4096), (1024, 4096)], parts=1))
+def hc_head(
+    residual: Tensor, weight: Tensor, scale: Tensor, base: Tensor, *, rms_eps: float = 1e-6, hc_eps: float = 1e-6
+) -> Tensor:
+    """The streams folded into one before the output head: the `pre` branch of `mhc_pre` alone."""
+    return _combine(residual, (_project(residual, weight, rms_eps) * scale + base).sigmoid() + hc_eps)
