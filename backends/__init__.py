@@ -1,0 +1,1 @@
+"""The built-in backends. Each package here is found through its `backend` attribute."""

@@ -1,0 +1,22 @@
+"""How far our MLA kernels may split a request, and how much workspace that takes."""
+
+from torch import Tensor
+
+from backends._planning import clamp
+
+_WORKSPACE_BYTES = 128 * 2**20
+
+
+def longest_request(kv_cache: Tensor, page_table: Tensor) -> int:
+    return min(page_table.shape[1] * kv_cache.shape[1], 2**30) if len(kv_cache) else 0
+
+
+def most_splits_for(query_rows: int, max_splits: int | None, limit: int) -> int:
+    """Enough for one long request to fill a GPU."""
+    most = clamp(2048 // query_rows, 8, limit)
+    return min(most, max_splits or most)
+
+
+def requests_at_a_time(requests: int, floats_each: int) -> int:
+    """Lengths are known only on the device, so the workspace holds the worst case. Large batches share it in turns."""
+    return clamp(_WORKSPACE_BYTES // (4 * floats_each), 1, requests)

@@ -1,0 +1,1 @@
+"""Our Triton kernels, each with the function that plans its launches. These modules import Triton."""
