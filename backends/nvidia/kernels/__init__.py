@@ -1,0 +1,1 @@
+"""Device code that only NVIDIA GPUs run. These modules import Triton."""

@@ -1,0 +1,73 @@
+// What the CUDA kernels share. NVRTC has no toolkit headers, so types and instructions are spelt out.
+
+#ifndef IS_FP16
+#define IS_FP16 0
+#endif
+#if IS_FP16
+#define HALF_TYPE "f16"
+#else
+#define HALF_TYPE "bf16"
+#endif
+
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+typedef unsigned short Half;  // bf16, or fp16 under IS_FP16.
+struct __align__(16) Eight { unsigned pair[4]; };
+struct __align__(16) Four { float at[4]; };
+
+// The two bf16 of a pair.
+__device__ inline float low(unsigned pair) { return __uint_as_float(pair << 16); }
+__device__ inline float high(unsigned pair) { return __uint_as_float(pair & 0xffff0000u); }
+
+__device__ inline unsigned pack(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn." HALF_TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// With IS_LAST_USE, the line is the first to leave the L2 cache.
+template <bool IS_LAST_USE>
+__device__ inline Eight load_eight(const Half* address) {
+  if (!IS_LAST_USE) return *(const Eight*)address;
+  Eight eight;
+  asm volatile("ld.global.cs.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(eight.pair[0]), "=r"(eight.pair[1]), "=r"(eight.pair[2]), "=r"(eight.pair[3])
+               : "l"(address));
+  return eight;
+}
+
+// Safe before the wait below: it returns no value, and the L2 cache stays coherent with later writes.
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Every kernel calls one of these before it reads or writes global memory. FlashMLA launches as a dependent
+// but never waits, so a kernel that it may follow must not release it early.
+__device__ inline void wait_for_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void wait_then_release() {
+  wait_for_previous();
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// sum[16, 8] += a[16, 16] b[16, 8]. A lane holds rows lane / 4 and 8 more of a and sum, and column lane / 4 of b.
+__device__ inline void multiply_add(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_TYPE "." HALF_TYPE
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ inline unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
+
+// Over the lanes up to and including this one.
+__device__ inline int running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int before = __shfl_up_sync(ALL_LANES, value, distance);
+    if (threadIdx.x % 32 >= distance) value += before;
+  }
+  return value;
+}

@@ -1,0 +1,91 @@
+"""FlashMLA on a schedule of our own making. Its own is worked out by one thread, and costs more than a short call.
+
+Requests lie on a line, each as a fixed cost and then its blocks of 64 tokens. The line is cut into equal
+shares, so every part of the GPU can work out its own without the others.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from torch import Tensor
+
+from backends._mla_splits import longest_request
+from backends._planning import Run, Target, allocator, cdiv, ceil_pow2
+from backends.portable.kernels.common import begin
+from backends.portable.kernels.launch import Launch
+
+_COST = tl.constexpr(5)  # Of starting a request, in blocks.
+
+
+@triton.jit
+def _of(request, values):
+    return tl.sum(tl.where(tl.arange(0, values.shape[0]) == request, values, 0))
+
+
+@triton.jit(do_not_specialize=["requests", "longest"])
+def schedule(seq_lens, lengths, parts, splits_before, requests, longest, BLOCK: tl.constexpr, PROLOGUE: tl.constexpr):
+    part, batch = tl.program_id(0), tl.arange(0, BLOCK)
+    is_request = batch < requests
+    begin(PROLOGUE)
+    length = tl.minimum(tl.maximum(tl.load(seq_lens + batch, is_request, other=0), 0), longest)
+    blocks = tl.maximum(tl.cdiv(length, 64), 1)
+    ends = tl.cumsum(tl.where(is_request, _COST + blocks, 0), 0)
+    starts = ends - blocks
+    share = tl.maximum(tl.cdiv(tl.max(ends), tl.num_programs(0)), _COST + 1)  # So that none is all cost.
+    splits = tl.where(is_request, (ends - 1) // share - starts // share + 1, 0)
+    if part == 0:
+        tl.store(lengths + batch, length, is_request)
+        tl.store(splits_before + batch + 1, tl.cumsum(splits, 0), is_request)
+        tl.store(splits_before, 0)
+
+    low, high = part * share, (part + 1) * share
+    first = tl.sum((is_request & (ends <= low)).to(tl.int32))  # For a part past the end, `requests`: it is idle.
+    last = tl.sum((is_request & (starts < high)).to(tl.int32)) - 1
+    first_start = _of(first, starts)
+    fields = (
+        first,
+        last,
+        tl.maximum(low - first_start, 0),
+        _of(last, tl.minimum(high - starts, tl.cdiv(length, 64))),
+        part - first_start // share,
+        (_of(first, splits) > 1).to(tl.int32),
+        (_of(last, splits) > 1).to(tl.int32),
+    )
+    for index in tl.static_range(7):
+        tl.store(parts + 8 * part + index, fields[index])
+
+
+def plan(
+    target: Target,
+    q: Tensor,
+    kv_cache: Tensor,
+    page_table: Tensor,
+    _: Tensor,
+    *,
+    softmax_scale: float,
+    v_dim: int,
+    **__: Any,
+) -> Run:
+    requests, queries, heads, _depth = q.shape
+    count = max(target.platform.cores // cdiv(queries * heads, 64), 1)  # FlashMLA checks this number.
+    block = max(ceil_pow2(requests), 32)
+    longest = longest_request(kv_cache, page_table)
+    launch = Launch(
+        schedule, target, count, requests=requests, longest=longest, BLOCK=block, num_warps=cdiv(block, 256)
+    )
+    new_lengths, new_splits = (allocator(q.device, torch.int32, size) for size in (requests, requests + 1))
+    new_parts = allocator(q.device, torch.int32, count, 8)
+
+    def run(q: Tensor, kv_cache: Tensor, page_table: Tensor, seq_lens: Tensor, *_: None) -> Tensor:
+        metadata, lengths = get_mla_metadata()[0], new_lengths()
+        metadata.tile_scheduler_metadata, metadata.num_splits = new_parts(), new_splits()
+        launch(seq_lens, lengths, metadata.tile_scheduler_metadata, metadata.num_splits)
+        cache = kv_cache.unsqueeze(2)
+        return flash_mla_with_kvcache(
+            q, cache, page_table, lengths, v_dim, metadata, softmax_scale=softmax_scale, causal=True
+        )[0]
+
+    return run

@@ -1,0 +1,232 @@
+// mhc_pre, mhc_post_pre and hc_head for 4 bf16 streams on Hopper, in two dependent launches.
+// A token's arithmetic depends on nothing but H, so its bits are the same in any batch.
+//
+// Defined by the caller: H, MIXES (24, or 4 for the head), HAS_POST, WARPS, and STAYS_IN_L2: whether the new
+// streams can wait there for `finish`, provided that the inputs make room. Else the inputs are prefetched.
+
+#include "common.cuh"
+
+constexpr int STREAMS = 4;
+constexpr int TILE = 8;  // Tokens in one matrix instruction.
+constexpr int SPLITS = (H + 32 * WARPS - 1) / (32 * WARPS);
+constexpr int MIX_TILES = (MIXES + 7) / 8;
+constexpr int AHEAD = 3;  // Tiles between a prefetch and its use.
+constexpr int FINISH_THREADS = 128, VECTORS = 4;
+
+// A row of partial sums. What the combine needs lies in its first 32 bytes.
+constexpr int WIDTH = 32, SQUARES = 4, POST = 8, COMB = 16;
+__device__ constexpr int column_of(int mix) { return mix < 4 ? mix : mix < 8 ? mix - 4 + POST : mix - 8 + COMB; }
+
+__device__ float sigmoid(float z) { return reciprocal(1.f + __expf(-z)); }
+
+// One thread's share of a token: eight neighbouring values of each stream.
+struct Share {
+  Eight streams[STREAMS], x;
+  Four post, comb[STREAMS];
+};
+
+// A warp owns 32 values of H and keeps their weights in registers while tiles of tokens pass by. The order of
+// a sum's terms is free, so each thread feeds the matrix unit the 16 bytes that it loaded, with no shuffle
+// and no shared memory. An fp32 weight goes in as two bf16, one above the other in the 16-row operand.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS) project(
+    const Half* x, const Half* residual, const float* post, const float* comb, const float* weight,
+    Half* new_residual, float* partials, int tokens) {
+  const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+  const int split = blockIdx.x % SPLITS;
+  const int h = (split * WARPS + warp) * 32 + quarter * 8;
+  const bool is_inside = H % (32 * WARPS) == 0 || h < H;
+  const int first = blockIdx.x / SPLITS * TILE, step = gridDim.x / SPLITS * TILE;
+
+  // Lanes past the edges read the last token or vector again: that spares every load a branch.
+  const int h_read = is_inside ? h : H - 8;
+  auto load_share = [&](int start) {
+    const long long token = min(start + row, tokens - 1);
+    Share share;
+#pragma unroll
+    for (int i = 0; i < STREAMS; ++i) share.streams[i] = load_eight<HAS_POST && STAYS_IN_L2>(residual + (token * STREAMS + i) * H + h_read);
+    if (HAS_POST) {
+      share.x = load_eight<STAYS_IN_L2>(x + token * H + h_read);
+      share.post = *(const Four*)(post + token * STREAMS);
+#pragma unroll
+      for (int i = 0; i < STREAMS; ++i) share.comb[i] = *(const Four*)(comb + (token * STREAMS + i) * STREAMS);
+    }
+    return share;
+  };
+  auto prefetch_share = [&](int start) {
+    const long long token = min(start + row, tokens - 1);
+    prefetch(residual + (token * STREAMS + quarter) * H + h_read);
+    if (HAS_POST && quarter == 0) prefetch(x + token * H + h_read);
+    if (HAS_POST && warp == 0 && quarter > 0) prefetch(quarter == 1 ? post + token * 4 : comb + token * 16 + quarter % 2 * 8);
+  };
+  auto weights_of = [&](int tile, int stream) {
+    return weight + (min(tile * 8 + row, MIXES - 1) * STREAMS + stream) * H + h_read;
+  };
+
+#pragma unroll
+  for (int tile = 0; tile < MIX_TILES; ++tile) prefetch(weights_of(tile, quarter));
+  prefetch_share(first);
+  wait_then_release();
+
+  Share next = load_share(first);
+  unsigned weights[MIX_TILES][STREAMS][2][4];
+#pragma unroll
+  for (int tile = 0; tile < MIX_TILES; ++tile)
+#pragma unroll
+    for (int j = 0; j < STREAMS; ++j)
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Four four = is_inside ? ((const Four*)weights_of(tile, j))[half] : Four{};
+#pragma unroll
+        for (int p = 0; p < 2; ++p) {
+          const unsigned coarse = weights[tile][j][half][2 * p] = pack(four.at[2 * p], four.at[2 * p + 1]);
+          weights[tile][j][half][2 * p + 1] = pack(four.at[2 * p] - low(coarse), four.at[2 * p + 1] - high(coarse));
+        }
+      }
+
+  __shared__ float by_warp[2][WARPS][TILE][WIDTH + 4];  // Two, so that one barrier a tile is enough.
+  for (int start = first, turn = 0; start < tokens; start += step, turn ^= 1) {
+    const Share share = next;
+    if (start + step < tokens) next = load_share(start + step);
+    if (!STAYS_IN_L2 && start + AHEAD * step < tokens) prefetch_share(start + AHEAD * step);
+
+    float sums[MIX_TILES][4] = {}, squares = 0.f;
+#pragma unroll
+    for (int j = 0; j < STREAMS; ++j) {
+      Eight stream = share.streams[j];
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        float even = low(stream.pair[p]), odd = high(stream.pair[p]);
+        if (HAS_POST) {
+          even = share.post.at[j] * low(share.x.pair[p]), odd = share.post.at[j] * high(share.x.pair[p]);
+#pragma unroll
+          for (int i = 0; i < STREAMS; ++i) {
+            even = fmaf(share.comb[i].at[j], low(share.streams[i].pair[p]), even);
+            odd = fmaf(share.comb[i].at[j], high(share.streams[i].pair[p]), odd);
+          }
+          stream.pair[p] = pack(even, odd);
+        }
+        squares = fmaf(odd, odd, fmaf(even, even, squares));
+      }
+      if (HAS_POST && is_inside && start + row < tokens)
+        *(Eight*)(new_residual + ((long long)(start + row) * STREAMS + j) * H + h) = stream;
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+#pragma unroll
+        for (int tile = 0; tile < MIX_TILES; ++tile)
+          multiply_add(sums[tile], weights[tile][j][half], stream.pair[2 * half], stream.pair[2 * half + 1]);
+    }
+
+    squares = is_inside ? squares : 0.f;
+    squares += __shfl_xor_sync(ALL_LANES, squares, 1);
+    squares += __shfl_xor_sync(ALL_LANES, squares, 2);
+    if (quarter == 0) by_warp[turn][warp][row][SQUARES] = squares;
+#pragma unroll
+    for (int tile = 0; tile < MIX_TILES; ++tile)
+#pragma unroll
+      for (int t = 0; t < 2; ++t)
+        by_warp[turn][warp][2 * quarter + t][column_of(tile * 8 + row)] = sums[tile][t] + sums[tile][2 + t];
+    __syncthreads();
+    const int column = threadIdx.x % WIDTH;
+    const bool is_used = column <= SQUARES || (MIXES > 4 && (column >= COMB || column / 4 == POST / 4));
+    for (int token = warp; token < TILE; token += WARPS) {
+      float sum = 0.f;
+#pragma unroll
+      for (int w = 0; w < WARPS; ++w) sum += is_used ? by_warp[turn][w][token][column] : 0.f;
+      if (start + token < tokens) partials[((long long)(start + token) * SPLITS + split) * WIDTH + column] = sum;
+    }
+  }
+}
+
+// Over the four lanes that differ by multiples of `step`. The shuffles do not wait for each other.
+__device__ float sum_of_four(float value, int step, float extra) {
+  const float a = __shfl_xor_sync(ALL_LANES, value, step), b = __shfl_xor_sync(ALL_LANES, value, 2 * step);
+  return ((value + extra) + a) + (b + __shfl_xor_sync(ALL_LANES, value, 3 * step));
+}
+
+// One warp makes a token's post and comb, with a lane for each column of the partial sums.
+__device__ void make_gates(const float* partials, const float* scale, const float* base, float* post, float* comb,
+                           float rms_eps, float hc_eps, int sinkhorn_iters) {
+  const int lane = threadIdx.x % 32;
+  const bool is_comb = lane >= COMB;
+  const float factor = scale[is_comb ? 2 : 1], offset = base[is_comb ? lane - COMB + 8 : 4 + lane % 4];
+  float sums[4] = {};
+#pragma unroll 64
+  for (int split = 0; split < SPLITS; split += 4)
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += split + i < SPLITS ? partials[(split + i) * WIDTH + lane] : 0.f;
+  const float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  const float norm = rsqrtf(__shfl_sync(ALL_LANES, sum, SQUARES) * (1.f / (STREAMS * H)) + rms_eps);
+  const float z = sum * norm * factor + offset;
+  if (lane / 4 == POST / 4) post[lane % 4] = 2.f * sigmoid(z);
+
+  float peak = fmaxf(z, __shfl_xor_sync(ALL_LANES, z, 1));
+  peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
+  float cell = __expf(z - peak);
+  cell = cell * reciprocal(sum_of_four(cell, 1, 0.f)) + hc_eps;
+  cell *= reciprocal(sum_of_four(cell, 4, hc_eps));
+  for (int iteration = 1; iteration < sinkhorn_iters; ++iteration) {
+    cell *= reciprocal(sum_of_four(cell, 1, hc_eps));
+    cell *= reciprocal(sum_of_four(cell, 4, hc_eps));
+  }
+  if (is_comb) comb[lane - COMB] = cell;
+}
+
+// A group of tokens gets its blocks for the gates, which take longest, then one for each piece of its combines.
+// The last tokens go first, since those are the ones that `project` left in the L2 cache.
+extern "C" __global__ void __launch_bounds__(FINISH_THREADS, 6) finish(
+    const float* partials, const Half* residual, const float* scale, const float* base, Half* layer_input,
+    float* post, float* comb, int tokens, int group_size, int sinkhorn_iters, float rms_eps, float hc_eps) {
+  constexpr int GATE_TOKENS = FINISH_THREADS / 32, PIECE = FINISH_THREADS * 8 * VECTORS;
+  constexpr int PIECES = (H + PIECE - 1) / PIECE;
+  const unsigned gate_blocks = MIXES > 4 ? group_size / GATE_TOKENS : 0, group_blocks = gate_blocks + group_size * PIECES;
+  const int place = blockIdx.x % group_blocks, block = place - gate_blocks;
+  const int in_group = block < 0 ? place * GATE_TOKENS + threadIdx.x / 32 : block / PIECES;
+  const long long token = tokens - 1 - (long long)(blockIdx.x / group_blocks) * group_size - in_group;
+  if (threadIdx.x < 2) prefetch(threadIdx.x ? scale : base);
+  wait_then_release();
+  if (token < 0) return;
+  if (block < 0) {
+    make_gates(partials + token * SPLITS * WIDTH, scale, base, post + token * STREAMS,
+               comb + token * STREAMS * STREAMS, rms_eps, hc_eps, sinkhorn_iters);
+    return;
+  }
+
+  const int first_h = block % PIECES * PIECE + threadIdx.x * 8;
+  Eight streams[VECTORS][STREAMS];
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v)
+#pragma unroll
+    for (int i = 0; i < STREAMS; ++i)
+      streams[v][i] = load_eight<true>(residual + (token * STREAMS + i) * H + min(first_h + v * FINISH_THREADS * 8, H - 8));
+
+  // Each warp adds up the splits for itself: eight columns by four splits at a time.
+  const int lane = threadIdx.x % 32;
+  const float factor = scale[0], offset = base[lane % 4];
+  float sum = 0.f;
+#pragma unroll 16
+  for (int split = 0; split < SPLITS; split += 4)
+    sum += split + lane / 8 < SPLITS ? partials[(token * SPLITS + split + lane / 8) * WIDTH + lane % 8] : 0.f;
+  sum = sum_of_four(sum, 8, 0.f);
+  const float norm = rsqrtf(__shfl_sync(ALL_LANES, sum, SQUARES) * (1.f / (STREAMS * H)) + rms_eps);
+  const float gate = sigmoid(sum * norm * factor + offset) + hc_eps;
+  float pre[STREAMS];
+#pragma unroll
+  for (int i = 0; i < STREAMS; ++i) pre[i] = __shfl_sync(ALL_LANES, gate, i);
+
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v) {
+    Eight combined;
+#pragma unroll
+    for (int p = 0; p < 4; ++p) {
+      float even = 0.f, odd = 0.f;
+#pragma unroll
+      for (int i = 0; i < STREAMS; ++i) {
+        even = fmaf(pre[i], low(streams[v][i].pair[p]), even);
+        odd = fmaf(pre[i], high(streams[v][i].pair[p]), odd);
+      }
+      combined.pair[p] = pack(even, odd);
+    }
+    const int h = first_h + v * FINISH_THREADS * 8;
+    if (h < H) *(Eight*)(layer_input + token * H + h) = combined;
+  }
+}

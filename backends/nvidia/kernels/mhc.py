@@ -1,0 +1,70 @@
+"""Launches for mhc.cu."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from backends._planning import Run, Target, cdiv, mhc_plans, mhc_runner
+from backends.nvidia.kernels import nvrtc
+
+_TILE, _WIDTH = 8, 32
+_FINISH_THREADS, _FINISH_TOKENS, _FINISH_PIECE = 128, 4, 4096
+_FITS_IN_L2 = 36 * 2**20
+
+
+class Tiling(NamedTuple):
+    warps: int
+    """Of `project`, each with 32 values of H. Nothing else has a say in a token's bits."""
+    stays_in_l2: bool
+    group: int
+    """Tokens whose gates `finish` starts together."""
+
+
+def _blocks_per_split(target: Target, hidden: int, warps: int) -> int:
+    """As many as the GPU holds at once; registers limit a core to 8 warps."""
+    return max(8 // warps * target.platform.cores // cdiv(hidden, 32 * warps), 1)
+
+
+def _tiling(target: Target, residual: Tensor) -> Tiling:
+    tokens, _, hidden = residual.shape
+    if tokens <= 256:
+        return Tiling(4 if target.invariant or tokens <= 24 else 8, stays_in_l2=False, group=tokens)
+    # Wide blocks read longer runs of memory. Of those, the width that leaves the fewest cores idle.
+    busy = {warps: _blocks_per_split(target, hidden, warps) * cdiv(hidden, 32 * warps) for warps in (8, 7)}
+    warps = 4 if target.invariant else max(busy, key=busy.__getitem__)
+    return Tiling(warps, stays_in_l2=residual.nbytes <= _FITS_IN_L2, group=4)
+
+
+def _plan(
+    target: Target,
+    residual: Tensor,
+    weight: Tensor,
+    has_post: bool,
+    rms_eps: float,
+    hc_eps: float,
+    sinkhorn_iters: int = 0,
+) -> Run:
+    tokens, _, hidden = residual.shape
+    warps, stays_in_l2, group = target.tiling(_tiling(target, residual))
+    module = nvrtc.load(
+        "mhc.cu",
+        residual.device,
+        H=hidden,
+        MIXES=len(weight),
+        HAS_POST=has_post,
+        WARPS=warps,
+        STAYS_IN_L2=stays_in_l2 and has_post,
+    )
+    splits, has_gates = cdiv(hidden, 32 * warps), sinkhorn_iters > 0
+    blocks = splits * min(cdiv(tokens, _TILE), _blocks_per_split(target, hidden, warps))
+    project = nvrtc.Launch(module, "project", blocks, 32 * warps, "i", tokens)
+    gate_blocks = cdiv(min(tokens, group), _FINISH_TOKENS)
+    group = gate_blocks * _FINISH_TOKENS
+    blocks = cdiv(tokens, group) * (has_gates * gate_blocks + group * cdiv(hidden, _FINISH_PIECE))
+    finish = nvrtc.Launch(
+        module, "finish", blocks, _FINISH_THREADS, "iiiff", tokens, group, sinkhorn_iters, rms_eps, hc_eps
+    )
+    return mhc_runner(residual, splits * _WIDTH, project, finish, has_gates)
+
+
+plan_post_pre, plan_pre = mhc_plans(_plan)

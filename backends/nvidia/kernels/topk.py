@@ -1,0 +1,41 @@
+"""The launch for topk.cu."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backends._planning import Run, Target, allocator, ceil_pow2, clamp
+from backends.nvidia.kernels import nvrtc
+
+
+class Tiling(NamedTuple):
+    blocks: int
+    """That share a row."""
+    in_flight: int
+
+
+def plan(target: Target, scores: Tensor, seq_lens: Tensor, page_table: Tensor, *, k: int, page_size: int) -> Run:
+    rows, longest = len(scores), min(scores.shape[1], page_table.shape[1] * page_size)
+    useful = clamp(min(target.platform.cores // rows, longest // 4096), 1, 8)
+    blocks = 1 << (useful.bit_length() - 1)
+    tiling = target.tiling(Tiling(blocks, in_flight=clamp(ceil_pow2(longest // (1024 * blocks)), 4, 16)))
+    module = nvrtc.load(
+        "topk.cu",
+        scores.device,
+        BLOCKS=tiling.blocks,
+        PAGE_SIZE=page_size,
+        COLUMN_STRIDE=scores.stride(1),
+        IN_FLIGHT=tiling.in_flight,
+    )
+    launch = nvrtc.Launch(
+        module, "select_best", rows * tiling.blocks, 1024, "qqii", scores.stride(0), page_table.shape[1], longest, k
+    )
+    new_result = allocator(scores.device, torch.int32, rows, k)
+
+    def run(scores: Tensor, seq_lens: Tensor, page_table: Tensor) -> tuple[Tensor, Tensor]:
+        slots, positions = new_result(), new_result()
+        launch(scores, seq_lens, page_table, slots, positions)
+        return slots, positions
+
+    return run

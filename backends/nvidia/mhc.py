@@ -1,0 +1,177 @@
+"""mHC on TRT-LLM, DeepGEMM and FlashInfer."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hal
+from backends._common import ON_HOPPER, composed, four_bf16_streams, mhc_scalars, require
+from backends.nvidia.registry import AMPERE_ON, HOPPER_AND_BLACKWELL, backend
+
+_MIXES = 24
+_ALLINONE_LEADS_UP_TO = 32
+
+
+def _trtllm(name: str) -> tuple[str, ...]:
+    return tuple(f"{library}:torch.ops.trtllm.{name}" for library in ("trtllm_kernel", "tensorrt_llm"))
+
+
+_TRT_POST = {"post_mapping": _trtllm("mhc_post_mapping")}
+_TRT_FUSED = {"fused_hc": _trtllm("mhc_fused_hc")}
+_PRENORM = {"prenorm_gemm": "deep_gemm:tf32_hc_prenorm_gemm"}
+_TRT_PRE = {"big_fuse": _trtllm("mhc_big_fuse"), **_PRENORM}
+_FLASHINFER_POST = {"post": "flashinfer.mhc:mhc_post"}
+_FLASHINFER_PRE = {"big_fuse": "flashinfer.mhc:mhc_pre_big_fuse", **_PRENORM}
+
+
+def _takes(residual_at: int, hidden_multiple: int, positive_eps: bool = False) -> Callable[..., str | None]:
+    def accepts(platform: hal.Platform, *args: Tensor, rms_eps: float = 1, hc_eps: float = 1, **_: Any) -> str | None:
+        eps_is_fine = not positive_eps or min(rms_eps, hc_eps) > 1e-37  # It checks them as fp32.
+        return four_bf16_streams(args[residual_at], hidden_multiple) or require((eps_is_fine, "positive epsilons"))
+
+    return accepts
+
+
+def _declare(op: str, name: str, **traits: Any) -> Callable[..., Any]:
+    return backend.kernel(op, name, **{"archs": HOPPER_AND_BLACKWELL, "verified": ON_HOPPER, **traits})
+
+
+def _floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def _prenorm(lib: SimpleNamespace, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The split projections, the split sums of squares, and the number of splits."""
+    tokens, depth = len(residual), weight.shape[1]
+    # Enough to fill the GPU with tiles of 64 tokens, and one of the counts that the second stage knows.
+    most = min(16, depth // 64, lib.tactic or max(lib.platform.cores // -(-tokens // 64), 1))
+    splits = 1 << (most.bit_length() - 1)
+    projections, squares = _floats(residual, splits, tokens, _MIXES), _floats(residual, splits, tokens)
+    lib.prenorm_gemm(residual.view(tokens, depth), weight, projections, squares, splits)
+    return projections, squares, splits
+
+
+@_declare("mhc_post", "trtllm", needs=_TRT_POST, accepts=_takes(1, 8), determinism="run")
+def trtllm_post(lib: SimpleNamespace, x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    out = torch.empty_like(residual)
+    lib.post_mapping(residual, x, post, comb, out, *x.shape)
+    return out
+
+
+@_declare("mhc_pre", "trtllm_composed", needs=_TRT_PRE, accepts=_takes(0, 16), determinism="run")
+def trtllm_pre(
+    lib: SimpleNamespace, residual: Tensor, weight: Tensor, scale: Tensor, base: Tensor, **options: Any
+) -> tuple[Tensor, ...]:
+    tokens, n, hidden = residual.shape
+    projections, squares, splits = _prenorm(lib, residual, weight)
+    layer_input, post, comb = (
+        residual.new_empty(tokens, hidden),
+        _floats(base, tokens, n),
+        _floats(base, tokens, n, n),
+    )
+    outputs, sizes = (post, comb.view(tokens, n * n), layer_input), (tokens, n * hidden, hidden)
+    lib.big_fuse(projections, squares, residual, scale, base, *outputs, *sizes, *mhc_scalars(**options), splits)
+    return layer_input, post, comb
+
+
+def _fused_hc(
+    lib: SimpleNamespace,
+    code: int,
+    tile_n: int,
+    splits: int,
+    x: Tensor,
+    residual: Tensor,
+    *rest: Tensor,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    """Always with an explicit tactic: the defaults raise or crash."""
+    tokens, n, hidden = residual.shape
+    new_residual, layer_input = torch.empty_like(residual), torch.empty_like(x)
+    post, comb = _floats(x, tokens, n), _floats(x, tokens, n, n)
+    counters = x.new_empty(tokens, dtype=torch.int32)
+    workspace = _floats(x, splits, tokens, _MIXES), _floats(x, splits, tokens), counters
+    outputs, tactic = (new_residual, post, comb, layer_input), (code, tile_n, splits, 512, 1)
+    lib.fused_hc(x, residual, *rest, *outputs, *workspace, tokens, hidden, n, *mhc_scalars(**options), *tactic)
+    return new_residual, layer_input, post, comb
+
+
+def _fused_priority(platform: hal.Platform, x: Tensor, *_: Tensor, **__: Any) -> int:
+    return 110 if x.numel() <= 40 * 4096 else 85
+
+
+@_declare(
+    "mhc_post_pre",
+    "trtllm_fused",
+    needs=_TRT_FUSED,
+    accepts=_takes(1, 64),
+    determinism="run",
+    priority=_fused_priority,
+    tactics={f"tile{tile}_splits{splits}": (tile, splits) for tile, splits in ((1, 4), (2, 2), (3, 2), (4, 2), (6, 1))},
+)
+def trtllm_fused(lib: SimpleNamespace, x: Tensor, *args: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    return _fused_hc(lib, 1, *(lib.tactic or ((2, 4) if len(x) <= 36 else (4, 2))), x, *args, **options)
+
+
+def _allinone_priority(platform: hal.Platform, x: Tensor, *_: Tensor, **__: Any) -> int:
+    return 105 if len(x) <= _ALLINONE_LEADS_UP_TO else 90
+
+
+@_declare(
+    "mhc_post_pre",
+    "trtllm_allinone",
+    needs=_TRT_FUSED,
+    accepts=_takes(1, 64),
+    priority=_allinone_priority,
+    tactics={f"tile{tile}": tile for tile in (1, 2, 6, 12)},
+)
+def trtllm_allinone(lib: SimpleNamespace, *args: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    return _fused_hc(lib, 3, lib.tactic or 3, 1, *args, **options)
+
+
+_declare(
+    "mhc_post_pre",
+    "trtllm_composed",
+    needs=_TRT_POST | _TRT_PRE,
+    accepts=_takes(1, 16),
+    determinism="run",
+    tactics={f"splits{count}": count for count in (4, 16)},
+)(composed(trtllm_post, trtllm_pre))
+
+
+@_declare(
+    "mhc_post",
+    "flashinfer",
+    needs=_FLASHINFER_POST,
+    accepts=_takes(1, 1),
+    determinism="run",
+    priority=95,
+    archs=AMPERE_ON,
+)
+def flashinfer_post(lib: SimpleNamespace, x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    return lib.post(x, residual, post, comb)
+
+
+@_declare("mhc_pre", "flashinfer", needs=_FLASHINFER_PRE, accepts=_takes(0, 16, True), determinism="run", priority=80)
+def flashinfer_pre(
+    lib: SimpleNamespace, residual: Tensor, weight: Tensor, scale: Tensor, base: Tensor, **options: Any
+) -> tuple[Tensor, ...]:
+    projections, squares, splits = _prenorm(lib, residual, weight)
+    if splits == 1:  # Then it wants no split axis.
+        projections, squares = projections[0], squares[0]
+    post, comb, layer_input = lib.big_fuse(
+        projections, squares, residual, scale, base, weight.shape[1], *mhc_scalars(**options), splits
+    )
+    return layer_input, post.squeeze(2), comb
+
+
+_declare(
+    "mhc_post_pre",
+    "flashinfer",
+    needs=_FLASHINFER_POST | _FLASHINFER_PRE,
+    accepts=_takes(1, 16, True),
+    determinism="run",
+    priority=lambda platform, x, *_, **__: 80 if len(x) <= 64 else 95,
+)(composed(flashinfer_post, flashinfer_pre))
