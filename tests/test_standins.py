@@ -31,17 +31,12 @@ def ints(*values):
 
 
 def assert_near(actual, expected, tolerance=2e-2):
-    torch.testing.assert_close(
-        actual.float().reshape(expected.shape), expected.float(), atol=tolerance, rtol=tolerance
-    )
+    torch.testing.assert_close(actual.float().reshape(expected.shape), expected.float(), atol=tolerance, rtol=tolerance)
 
 
 class MhcCase:
     def __init__(self):
-        self.x, self.residual = (
-            torch.randn(TOKENS, HIDDEN).bfloat16(),
-            torch.randn(TOKENS, 4, HIDDEN).bfloat16(),
-        )
+        self.x, self.residual = (torch.randn(TOKENS, HIDDEN).bfloat16(), torch.randn(TOKENS, 4, HIDDEN).bfloat16())
         self.post, self.comb = torch.rand(TOKENS, 4), torch.rand(TOKENS, 4, 4)
         self.post_inputs = (self.x, self.residual, self.post, self.comb)
         self.weights = fn, scale, base = torch.randn(24, 4 * HIDDEN) / 50, torch.rand(3), torch.randn(24)
@@ -138,14 +133,7 @@ def nvidia_scenario():
 
     def lowest_ties(scores, lengths, table, slots, page_size, positions):
         flashinfer.top_k_page_table_transform(
-            scores,
-            table,
-            lengths,
-            512,
-            tie_break=1,
-            page_size=page_size,
-            out=slots,
-            out_raw_indices=positions,
+            scores, table, lengths, 512, tie_break=1, page_size=page_size, out=slots, out_raw_indices=positions
         )
 
     positions = chosen_positions(lowest_ties, torch.zeros(2000))

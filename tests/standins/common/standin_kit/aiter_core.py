@@ -13,9 +13,7 @@ _MIN_SPLIT_COLUMNS = 128
 def occupancy_splits(tokens, width, compute_units, most):
     """Fewer splits as the batch fills the device. Like the real search, M = 0 divides by zero."""
     budget = min(most, 4 * compute_units // -(-tokens // _TOKENS_PER_WORKGROUP))
-    return max(
-        (splits for splits in range(1, budget + 1) if width % (splits * _MIN_SPLIT_COLUMNS) == 0), default=1
-    )
+    return max((splits for splits in range(1, budget + 1) if width % (splits * _MIN_SPLIT_COLUMNS) == 0), default=1)
 
 
 def require_mix_rows(residual, fn, sinkhorn_repeat):
@@ -30,9 +28,7 @@ def mhc_pre(residual, fn, hc_scale, hc_base, scalars, splits, use_tf32=False):
     sinkhorn_repeat = scalars[-1]
     rows = fn.shape[0] if sinkhorn_repeat else mhc.STREAMS
     fn = strided_rows(fn, torch.float32, (rows, mhc.STREAMS * residual.shape[2]))
-    partials = mhc.split_projection(
-        residual.flatten(1), mhc.to_tf32(fn, rounded=True) if use_tf32 else fn, splits
-    )
+    partials = mhc.split_projection(residual.flatten(1), mhc.to_tf32(fn, rounded=True) if use_tf32 else fn, splits)
     scale = view_at(hc_scale, (3 if sinkhorn_repeat else 1,), torch.float32)
     base = view_at(hc_base, (rows,), torch.float32)
     post, comb, layer_input = mhc.pre_mapping(partials, residual, scale, base, scalars)
@@ -62,9 +58,7 @@ def untuned_gemm(library):
         @library.function
         def mm(self, inp, weights, bias=None, otype=None, scale_a=None, scale_b=None, scale_c=None):
             require(inp.dtype == weights.dtype, "inp and weights must have the same dtype")
-            exact = torch.nn.functional.linear(
-                inp.float(), weights.float(), None if bias is None else bias.float()
-            )
+            exact = torch.nn.functional.linear(inp.float(), weights.float(), None if bias is None else bias.float())
             # The product is rounded to the input dtype before otype is looked at.
             rounded = exact.to(inp.dtype)
             try:

@@ -68,9 +68,7 @@ def pre_big_fuse_tilelang(
         layer_input=(layer_input, (tokens, hidden_size), torch.bfloat16),
     )
     scalars = (rms_eps, mhc_pre_eps, mhc_sinkhorn_eps, mhc_post_mult_value, sinkhorn_repeat)
-    post, comb, combined = mhc.pre_mapping(
-        (gemm_out_mul, gemm_out_sqrsum), residual, mhc_scale, mhc_base, scalars
-    )
+    post, comb, combined = mhc.pre_mapping((gemm_out_mul, gemm_out_sqrsum), residual, mhc_scale, mhc_base, scalars)
     post_mix.copy_(post)
     comb_mix.copy_(comb.flatten(1))
     # Each of 64 lanes combines gcd(H, 512) // 64 values, which is none unless 64 divides H.

@@ -114,9 +114,7 @@ def dense_decoder(multiprocessors, query_rows_per_block, compiled_head_dims):
             keys = k_cache[pages].flatten(0, 1)[:length]
             for kv_head in range(kv_heads):
                 shared = slice(kv_head * group, (kv_head + 1) * group)
-                values, sums = attend(
-                    q[request, :, shared], keys[:, kv_head], scale, causal, split_starts, q.dtype
-                )
+                values, sums = attend(q[request, :, shared], keys[:, kv_head], scale, causal, split_starts, q.dtype)
                 out[request, :, shared] = values
                 lse[request, shared] = sums.T
         return out, lse.masked_fill_(lse == -torch.inf, torch.inf)

@@ -58,9 +58,7 @@ class Library:
             raise import_error
         self.name = name
         self._missing = {
-            entry.removeprefix(f"{name}.")
-            for entry in _listed_in("STANDIN_MISSING")
-            if entry.startswith(f"{name}.")
+            entry.removeprefix(f"{name}.") for entry in _listed_in("STANDIN_MISSING") if entry.startswith(f"{name}.")
         }
         # torch unregisters an op when its torch.library.Library is collected.
         self._op_registrations = []

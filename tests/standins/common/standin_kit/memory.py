@@ -59,10 +59,7 @@ def is_vector_aligned(tensor):
 
 def overlap(first, second):
     """Whether two dense tensors share any byte."""
-    return (
-        first.data_ptr() < second.data_ptr() + second.nbytes
-        and second.data_ptr() < first.data_ptr() + first.nbytes
-    )
+    return first.data_ptr() < second.data_ptr() + second.nbytes and second.data_ptr() < first.data_ptr() + first.nbytes
 
 
 def unwritten(shape, dtype=torch.float32):

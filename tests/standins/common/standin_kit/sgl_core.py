@@ -6,8 +6,7 @@ from . import topk
 from .library import require
 
 _PARAMETERS = (
-    "Tensor scores, Tensor seq_lens, Tensor page_table, Tensor(a!) page_indices, int page_size, "
-    "Tensor(b!)? raw_indices"
+    "Tensor scores, Tensor seq_lens, Tensor page_table, Tensor(a!) page_indices, int page_size, Tensor(b!)? raw_indices"
 )
 
 
@@ -28,9 +27,7 @@ def register_topk(library, arch):
         return _select_with_bounded_buffer(scores, k, capacity)
 
     @library.torch_op("sgl_kernel", _PARAMETERS)
-    def deepseek_v4_topk_transform_512(
-        scores, seq_lens, page_table, page_indices, page_size, raw_indices=None
-    ):
+    def deepseek_v4_topk_transform_512(scores, seq_lens, page_table, page_indices, page_size, raw_indices=None):
         topk.check_paged_arguments(scores, seq_lens, page_table, page_indices, page_size, raw_indices)
         k = page_indices.shape[1]
         require(1 <= k <= 1024, f"topk must be in [1, 1024], got {k}")

@@ -72,9 +72,7 @@ def check_paged_arguments(scores, seq_lens, page_table, out, page_size, raw_out)
 
 def transform_rows(scores, lengths, page_table, out, page_size, raw_out, select):
     for row, length in enumerate(lengths):
-        positions = select_row(
-            lambda count, row=row: row_start(scores, row, count), length, out.shape[1], select
-        )
+        positions = select_row(lambda count, row=row: row_start(scores, row, count), length, out.shape[1], select)
         write_padded(out[row], to_slots(positions, page_table, row, page_size))
         if raw_out is not None:
             write_padded(raw_out[row], positions)

@@ -88,9 +88,7 @@ def top_k_page_table_transform(
     select = functools.partial(_select, tie_break=tie_break, deterministic=deterministic)
     for row, length in enumerate(row_lengths):
         first = row * input.stride(0) + score_starts[row]
-        positions = radix.select_row(
-            lambda count, first=first: view_at(input, (count,), skip=first), length, k, select
-        )
+        positions = radix.select_row(lambda count, first=first: view_at(input, (count,), skip=first), length, k, select)
         slots = radix.to_slots(positions, src_page_table, table_rows[row], page_size, table_starts[row])
         radix.write_padded(out[row], slots)
         if out_raw_indices is not None:

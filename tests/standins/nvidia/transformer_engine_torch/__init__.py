@@ -10,9 +10,7 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 @_library.function
-def splits_to_offsets_multi(
-    split_sizes, device, *, strides, include_leading_zero, dtypes, bulk_allocate=False
-):
+def splits_to_offsets_multi(split_sizes, device, *, strides, include_leading_zero, dtypes, bulk_allocate=False):
     require(isinstance(device, torch.device), "device must be a torch.device", TypeError)
     require(len(strides) == len(include_leading_zero) == len(dtypes), "the lists must have equal lengths")
     require(split_sizes.dim() == 1 and len(split_sizes) > 0, "split_sizes must be 1-D and non-empty")

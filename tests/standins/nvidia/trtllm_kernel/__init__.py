@@ -7,9 +7,7 @@ from standin_kit.memory import overlap, vectors_at, view_at
 
 if is_broken("trtllm_kernel"):
     # A wheel built for another torch binds lazily, so the loader ends the process instead of raising.
-    exit_with(
-        127, "python: symbol lookup error: libtrtllm_kernel.so: undefined symbol: _ZN5torch7Library4_defE"
-    )
+    exit_with(127, "python: symbol lookup error: libtrtllm_kernel.so: undefined symbol: _ZN5torch7Library4_defE")
 
 __version__ = "1.3.0.post20260924"
 ops_raw = torch.ops.trtllm
@@ -22,9 +20,7 @@ _MOST_SPLITS = {
     _ALL_IN_ONE_FMA: {1: 2, 2: 2, 3: 1, 4: 1, 6: 1, 8: 1, 12: 1, 24: 1},
 }
 _SPLIT_COUNTS = (1, 2, 4, 8, 16)
-_SCALARS = (
-    "float rms_eps, float hc_pre_eps, float hc_sinkhorn_eps, float hc_post_mult_value, int sinkhorn_repeat"
-)
+_SCALARS = "float rms_eps, float hc_pre_eps, float hc_sinkhorn_eps, float hc_post_mult_value, int sinkhorn_repeat"
 
 
 def _streams_at(tensor, tokens, hidden):
@@ -144,9 +140,7 @@ def mhc_fused_hc(
     require_dtype(torch.float32, w=w, hc_scale=hc_scale, hc_base=hc_base, y_acc=y_acc, r_acc=r_acc)
     if norm_weight is not None:
         require_dtype(torch.bfloat16, norm_weight=norm_weight)
-        require(
-            norm_weight.is_contiguous() and norm_weight.numel() == hidden, "norm_weight must be dense [H]"
-        )
+        require(norm_weight.is_contiguous() and norm_weight.numel() == hidden, "norm_weight must be dense [H]")
     if tokens <= 0:
         return
     require(hc_mult == mhc.STREAMS, f"hc_mult={hc_mult} not supported (only 4)")

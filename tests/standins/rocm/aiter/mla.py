@@ -35,9 +35,7 @@ def _split_count(requested, batch, listed_pages, q, max_seqlen_q):
     splits = max(range(1, 17), key=efficiency) if requested is None else requested
     if q.dtype == dtypes.fp8:
         least = _FP8_SPLIT_TOKENS[q.shape[1] * max_seqlen_q]
-        splits = min(
-            splits, -(-listed_pages // (batch * least)), int(abs(mean_length - max_seqlen_q) // least) + 1
-        )
+        splits = min(splits, -(-listed_pages // (batch * least)), int(abs(mean_length - max_seqlen_q) // least) + 1)
     require(splits > 0, "step must be nonzero")
     return splits
 
@@ -105,9 +103,7 @@ def mla_decode_fwd(
     causal=True,
 ):
     require(logit_cap <= 0, "logit_cap is not supported", AssertionError)
-    require(
-        work_meta_data is None and cp_world_size == 1, "the stand-in has plain mode only", NotImplementedError
-    )
+    require(work_meta_data is None and cp_world_size == 1, "the stand-in has plain mode only", NotImplementedError)
     require(kv_buffer.dim() == 4, "kv_buffer must have four dimensions", ValueError)
     total_queries, heads, _ = o.shape
     batch = len(qo_indptr) - 1
@@ -146,9 +142,7 @@ def mla_decode_fwd(
         keys = _read_keys(kv_buffer, pages, page_size, length, has_wide_offsets)
         split_tokens = 16 * -(-len(keys) // (16 * (end_split - first_split)))
         rows = slice(first_query, end_query)
-        values, sums = attend(
-            queries[rows], keys, scale, True, range(0, len(keys), split_tokens), torch.bfloat16
-        )
+        values, sums = attend(queries[rows], keys, scale, True, range(0, len(keys), split_tokens), torch.bfloat16)
         # A query with no key divides 0 by 0.
         out[rows] = (values * value_scale).masked_fill((sums == -torch.inf)[..., None], torch.nan)
         lse[rows] = sums

@@ -1,0 +1,52 @@
+import os
+import sys
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import ops  # noqa: F401
+from tests.support.state import forget_everything
+
+pytest_plugins = ["tests.support.lanes"]
+
+settings.register_profile(
+    "quick", max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # The tests run side by side.
+
+
+@pytest.fixture(autouse=True)
+def fresh_process(monkeypatch, tmp_path):
+    """Each test meets hal as a new process would, with an empty cache."""
+    for name in [name for name in os.environ if name.startswith("HAL_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HAL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("HAL_SIMULATE", "")  # So that it is put back after `hal --simulate`.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    forget_everything()
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)) if hasattr(module, "__dict__") else False:
+            del sys.modules[name]
+
+
+@pytest.fixture
+def shared_cache(monkeypatch, tmp_path_factory):
+    """For tests that are not about the probe, and would only wait for it."""
+    root = tmp_path_factory.getbasetemp()
+    monkeypatch.setenv("HAL_CACHE_DIR", str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"))
+
+
+@pytest.fixture
+def device(monkeypatch, shared_cache):
+    """The GPU; without one, a CPU that runs Triton's interpreter in its place."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    monkeypatch.setenv("HAL_SIMULATE", "nvidia:sm90")
+    return torch.device("cpu")

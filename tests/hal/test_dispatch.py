@@ -1,0 +1,193 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import hal
+import ops
+from hal import dispatch, lifecycle, memo, selection
+from tests.support.helpers import combine, combine_backend, combine_inputs, explain, reasons, run, sample
+
+
+@pytest.fixture(autouse=True, params=[True, False], ids=["guards", "keys only"])
+def either_look_up(request, monkeypatch):
+    monkeypatch.setattr(dispatch, "_HAS_TENSOR_GUARDS", request.param and dispatch._HAS_TENSOR_GUARDS)
+
+
+def failing(error, when=lambda residual: len(residual) == 5):
+    def before(residual):
+        if when(residual):
+            raise error
+
+    return {"before": before, "determinism": "batch"}
+
+
+def test_a_warm_call_neither_checks_nor_selects(monkeypatch):
+    inputs = combine_inputs()
+    with hal.policy(determinism="run"):
+        ops.call("hc_combine", *inputs)
+    monkeypatch.setattr(selection, "rank", None)
+    with hal.policy(determinism="run"):
+        torch.testing.assert_close(ops.call("hc_combine", *combine_inputs()), combine(*inputs))
+
+
+def test_kernels_get_dense_aligned_tensors_after_any_warm_call():
+    layouts = []
+    combine_backend(only={"before": lambda r: layouts.append((r.stride(), r.data_ptr() % 16))})
+    residual, pre = combine_inputs(1, 8)
+    shifted = torch.empty(33)[1:].view(1, 4, 8).copy_(residual)
+    transposed = residual.mT.contiguous().mT
+    layouts.clear()
+    for variant in (residual, shifted, transposed, residual.as_strided((1, 4, 8), (999, 8, 1))) * 2:
+        torch.testing.assert_close(ops.hc_combine(variant, pre), combine(residual, pre))
+    assert layouts == [((32, 8, 1), 0)] * 8
+
+
+def test_a_large_operand_is_never_copied():
+    backend, pointers = hal.Backend("test", {"cpu"}), []
+
+    def product(lib, a, b, lossy):
+        pointers.append(b.data_ptr())
+        return a.float() @ b.float().T
+
+    backend.kernel("gemm_bf16_fp32", "dense")(product)
+    backend.kernel("gemm_bf16_fp32", "strided", strided={"b"}, priority=1)(product)
+    hal.register(backend)
+    call = sample("gemm_bf16_fp32", N=8, K=16)
+    call = call.with_tensors({"b": call.values["b"].T.contiguous().T})
+    assert "b is never copied" in reasons(explain(call))["test.dense"]
+    run(call)
+    assert pointers[-1] == call.values["b"].data_ptr()
+
+
+def test_an_equal_option_of_another_type_is_still_checked():
+    call = sample("mhc_pre", H=8)
+    ops.mhc_pre(*call.tensors.values(), sinkhorn_iters=1)
+    for value in (1.0, True, [1]):
+        with pytest.raises(hal.ArgumentError, match="sinkhorn_iters"):
+            ops.mhc_pre(*call.tensors.values(), sinkhorn_iters=value)
+
+
+@pytest.mark.parametrize("good_calls", [0, 2])
+def test_a_kernel_that_raises_is_set_aside_for_those_arguments(caplog, good_calls):
+    is_failing = []
+    calls = combine_backend(
+        first=failing(RuntimeError("bad size"), lambda r: is_failing and len(r) == 5), second={"priority": 1}
+    )
+    inputs = combine_inputs(5)
+    for _ in range(good_calls):
+        ops.hc_combine(*inputs)
+    is_failing.append(True)
+    for _ in range(2):
+        torch.testing.assert_close(ops.hc_combine(*inputs), combine(*inputs))
+    ops.hc_combine(*combine_inputs(6))
+    assert calls[good_calls:] == ["first", "second", "second", "first"]
+    assert caplog.text.count("bad size") == 1
+    assert "bad size" in reasons(hal.explain("hc_combine", *inputs))["test.first"]
+
+
+@pytest.mark.parametrize(
+    ("error", "fields"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), {}),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), {}),
+        (ValueError("any"), {"force": {"hc_combine": "test.first"}}),
+        (ValueError("any"), {"determinism": "run"}),
+        (ValueError("any"), {"determinism": "batch"}),
+        (ValueError("any"), None),
+    ],
+)
+def test_some_errors_are_not_hidden_by_a_fallback(error, fields):
+    combine_backend(first=failing(error))
+    if fields is None:
+        hal.freeze()
+    with hal.policy(**fields or {}), pytest.raises(type(error)) as caught:
+        ops.hc_combine(*combine_inputs(5))
+    assert caught.value is error
+
+
+def test_zero_rows_reach_no_kernel():
+    calls = combine_backend(only={})
+    assert ops.hc_combine(*combine_inputs(0)).shape == (0, 16)
+    assert calls == []
+
+
+def test_autograd_takes_the_reference_even_after_a_warm_call(caplog):
+    caplog.set_level("INFO", "hal")
+    calls = combine_backend(only={})
+    residual, pre = combine_inputs()
+    pre.requires_grad_()
+    ops.hc_combine(residual, pre.detach())
+    with torch.no_grad():
+        ops.hc_combine(residual, pre)
+    ops.hc_combine(residual, pre).sum().backward()
+    torch.testing.assert_close(pre.grad, residual.sum(2))
+    assert calls == ["only"] * 2
+    assert "runs reference" in caplog.text and "by autograd" in caplog.text
+
+
+def test_autocast_does_not_reach_the_reference():
+    ones = torch.ones(2, 257, dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        assert ops.gemm_bf16_fp32(ones, ones).unique().item() == 257.0
+
+
+def test_after_freeze_new_shapes_resolve_and_unprepared_ops_say_so():
+    calls = combine_backend(only={})
+    hal.freeze()
+    ops.hc_combine(*combine_inputs(77))
+    assert calls == ["only"]
+    with pytest.raises(hal.NoKernel, match=r"call hal.prepare\(\['mhc_pre'\]\)"):
+        run(sample("mhc_pre", H=8))
+    with pytest.raises(hal.HalError, match="cannot prepare mhc_pre"):
+        hal.prepare(["mhc_pre"], "cpu")
+
+
+def test_after_freeze_the_reference_does_not_stand_in_for_an_unprobed_kernel():
+    hal.configure(disable={"test"})
+    combine_backend(only={})
+    hal.freeze()
+    with hal.policy(disable=set()), pytest.raises(hal.NoKernel, match="prepare"):
+        ops.hc_combine(*combine_inputs())
+
+
+def test_nothing_is_probed_during_capture(monkeypatch):
+    combine_backend(only={})
+    monkeypatch.setattr(lifecycle, "is_capturing", lambda device: True)
+    assert hal.explain("hc_combine", *combine_inputs(9)).chosen == "test.only"
+    with pytest.raises(hal.NoKernel, match="during graph capture"):
+        run(sample("mhc_pre", H=8))
+
+
+def test_the_cache_is_bounded_and_keeps_no_tensor_alive():
+    residual, pre = torch.ones(5000, 4, 1), torch.ones(5000, 4)
+    for tokens in range(1, 4200):
+        ops.hc_combine(residual[:tokens], pre[:tokens])
+    assert 0 < max(map(len, memo._choice_tables)) <= 4096
+    ops.hc_combine(residual, pre)
+    alive = weakref.ref(residual)
+    del residual
+    gc.collect()
+    assert alive() is None
+
+
+def test_threads_share_one_trial_and_keep_their_own_policies():
+    backend, trials = hal.Backend("test", {"cpu"}), []
+
+    @backend.kernel("hc_combine", "marked")
+    def marked(lib, residual, pre):
+        trials.extend([1] * (residual.shape[2] != 16))
+        return combine(residual, pre) + (residual.shape[2] == 16)
+
+    hal.register(backend)
+
+    def work(number):
+        inputs = combine_inputs(1 + number % 7)
+        with hal.policy(determinism="run" if number % 2 else "none"):
+            return round((ops.hc_combine(*inputs) - combine(*inputs)).mean().item())
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(200))) == [1, 0] * 100
+    assert trials == [1]

@@ -1,0 +1,233 @@
+"""The probe, against real throwaway libraries in real child processes."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import hal
+import ops
+from hal.probe import runner
+from tests.support.helpers import combine, combine_inputs, environment, install_plugins, python, reasons, write_files
+from tests.support.state import forget_everything
+
+GOOD = """
+import torch
+def combine(residual, pre):
+    return (pre.float()[:, :, None] * residual.float()).sum(1).to(residual.dtype)
+"""
+COUNTED = GOOD + "import os\nwith open(os.environ['IMPORT_LOG'], 'a') as log: print(os.getpid(), file=log)\n"
+# name: source, status, part of the reason
+LIBRARIES = {
+    "works": (GOOD, "available", ""),
+    "prints": (GOOD + "import os\nos.write(1, b'{\"result\": 1}\\n' * 20000)\nos.write(2, b'\\xff')", "available", ""),
+    "reads_stdin": (GOOD + "import sys\nsys.stdin.read()", "available", ""),
+    "sees_no_rank": (GOOD + "import os\nassert not {'RANK', 'MASTER_ADDR'} & set(os.environ)", "available", ""),
+    "import_error": ("raise ImportError('libfoo.so is missing')", "broken", "ImportError: libfoo.so is missing"),
+    "os_error": ("raise OSError('no libcuda.so.1')", "broken", "OSError: no libcuda.so.1"),
+    "runtime_error": ("raise RuntimeError('no ROCm version file')", "broken", "no ROCm version file"),
+    "type_error": ("None + 1", "broken", "TypeError"),
+    "lacks_dependency": ("import not_installed_anywhere", "broken", "not_installed_anywhere"),
+    "calls_exit": ("raise SystemExit(3)", "broken", "SystemExit: 3"),
+    "exits": (
+        "import os\nos.write(2, b'undefined symbol: _ZN3c10')\nos._exit(127)",
+        "broken",
+        "127): undefined symbol: _ZN3c10",
+    ),
+    "aborts": ("import os\ndef combine(*_):\n print('bad size')\n os.abort()", "broken", "Aborted): bad size"),
+    "hangs": ("import time\ndef combine(*_): time.sleep(600)", "unverified", "timed out"),
+    "raises": ("def combine(*_): raise RuntimeError('no kernel image')", "broken", "no kernel image"),
+    "starves": ("import torch\ndef combine(*_): raise torch.OutOfMemoryError('full')", "unverified", "full"),
+    "is_wrong": ("def combine(residual, pre): return residual.sum(1)", "broken", "wrong answer"),
+    "gives_nan": ("def combine(residual, pre): return residual.sum(1) * float('nan')", "broken", "wrong answer"),
+    "gives_a_view": ("def combine(residual, pre): return residual[:, 0]", "broken", "not contiguous"),
+    "gives_nothing": ("def combine(residual, pre): pass", "broken", "returned NoneType"),
+    "scribbles": (
+        "def combine(residual, pre): return residual.mul_(pre[..., None]).sum(1)",
+        "broken",
+        "changed its input",
+    ),
+    "lacks_symbol": ("other = 1", "absent", "lacks_symbol has no combine"),
+    "has_none": ("combine = None", "absent", "has_none has no combine"),
+    "shouts": ("raise OSError('\\x1b[31m[bold]<b>&\\x07\\nnext')", "broken", "[bold]<b>&\\x07 next"),
+}
+
+
+def plugin(folder, kernels, **libraries):
+    """`kernels` maps names to the keywords of `Backend.kernel`, as source."""
+    lines = [f"backend.kernel('hc_combine', {name!r}, {traits})(call)" for name, traits in kernels.items()]
+    head = "import hal\nbackend = hal.Backend('acme', {'cpu'})\ndef call(lib, *args): return lib.combine(*args)\n"
+    return install_plugins(write_files(folder, acme_hal=head + "\n".join(lines), **libraries), acme="acme_hal:backend")
+
+
+def needs(*libraries):
+    return f"needs={{'combine': {tuple(f'{name}:combine' for name in libraries)}}}"
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("zoo")
+    kernels = {name: needs(name) for name in LIBRARIES}
+    kernels |= {"second_home": needs("exits", "lacks_symbol", "works"), "missing": needs("nowhere")}
+    plugin(folder, kernels, **{name: source for name, (source, _, _) in LIBRARIES.items()})
+    options = {
+        "path": [folder],
+        "HAL_CACHE_DIR": folder / "cache",
+        "HAL_PROBE_TIMEOUT": 5,
+        "RANK": 0,
+        "MASTER_ADDR": "127.0.0.1",
+    }
+    done = python("-m", "hal", "report", "--json", "--op", "hc_combine", **options)
+    return json.loads(done.stdout), done.stderr, options
+
+
+@pytest.mark.xdist_group("zoo")
+class TestZoo:
+    @pytest.mark.parametrize("name", LIBRARIES)
+    def test_verdict(self, zoo, name):
+        _, status, reason = LIBRARIES[name]
+        (kernel,) = [k for k in zoo[0]["ops"]["hc_combine"]["kernels"] if k["id"] == f"acme.{name}"]
+        assert kernel["status"] == status
+        assert reason in (kernel["reason"] or "")
+
+    def test_a_later_home_serves_when_the_first_ends_the_process(self, zoo):
+        statuses = {kernel["id"]: kernel["status"] for kernel in zoo[0]["ops"]["hc_combine"]["kernels"]}
+        assert (statuses["acme.second_home"], statuses["acme.missing"]) == ("available", "absent")
+        assert zoo[0]["libraries"]["exits"]["status"] == "broken"
+        assert "exits" in zoo[0]["libraries"]["exits"]["fix"]
+
+    def test_each_fault_is_one_warning(self, zoo):
+        assert zoo[1].count("undefined symbol") == 1
+        assert "nowhere" not in zoo[1]
+
+    def test_only_lasting_verdicts_are_kept(self, zoo):
+        kept = {json.loads(path.read_text())["kernel"] for path in zoo[2]["HAL_CACHE_DIR"].glob("verdicts/*.json")}
+        assert {"acme.works", "acme.exits", "acme.aborts"} <= kept
+        assert not {"acme.hangs", "acme.starves"} & kept
+
+    def test_the_call_works_without_importing_what_is_broken(self, zoo):
+        source = (
+            "import sys, torch, ops\n"
+            "assert ops.hc_combine(torch.ones(1, 4, 8), torch.ones(1, 4)).tolist() == [[4.0] * 8]\n"
+            "assert 'works' in sys.modules and not {'exits', 'aborts', 'prints', 'lacks_symbol'} & set(sys.modules)"
+        )
+        python("-c", source, **zoo[2], HAL_DISABLE="hangs, STARVES")
+
+    def test_the_table_fits_and_keeps_outside_text_as_text(self, zoo):
+        table = python(
+            "-m", "hal", "report", "--op", "hc_combine", **zoo[2], HAL_DISABLE="hangs,starves", COLUMNS=80
+        ).stdout
+        assert max(map(len, table.splitlines())) <= 80
+        assert "[bold]<b>&" in table
+        assert "\x1b" not in table
+
+
+@pytest.fixture
+def counted(tmp_path, monkeypatch):
+    """A working plugin on the path, and a function that counts the other processes that imported its library."""
+    log = tmp_path / "imports"
+    log.touch()
+    monkeypatch.setenv("IMPORT_LOG", str(log))
+    monkeypatch.syspath_prepend(plugin(tmp_path / "site", {"a": needs("lib"), "b": needs("lib")}, lib=COUNTED))
+    return lambda: len(set(log.read_text().split()) - {str(os.getpid())})
+
+
+def chosen_after_restart():
+    forget_everything()
+    return hal.explain("hc_combine", *combine_inputs()).chosen
+
+
+def test_one_child_serves_all_kernels_until_something_changes(counted, tmp_path, caplog):
+    assert (chosen_after_restart(), counted()) == ("acme.a", 1)
+    assert (chosen_after_restart(), counted()) == ("acme.a", 1)
+
+    first, second = (tmp_path / "cache" / "verdicts").iterdir()
+    first.write_text("")
+    second.write_text(second.read_text().replace('"combine": 0', '"combine": 7'))
+    assert (chosen_after_restart(), counted()) == ("acme.a", 2)
+    assert caplog.text.count("is damaged") == 1
+
+    (tmp_path / "site" / "lib.py").write_text(COUNTED + "combine = lambda residual, pre: residual.sum(1)")
+    assert (chosen_after_restart(), counted()) == ("reference", 3)
+
+
+def test_installing_a_missing_dependency_is_noticed(tmp_path, monkeypatch):
+    site = plugin(tmp_path / "site", {"a": needs("lib")}, lib="import its_dependency\n" + GOOD)
+    monkeypatch.syspath_prepend(site)
+    assert chosen_after_restart() == "reference"
+    write_files(site, its_dependency="")
+    assert chosen_after_restart() == "acme.a"
+
+
+def test_ranks_that_start_together_probe_once(counted, tmp_path):
+    source = "import sys, hal, ops; hal.prepare(['hc_combine']); assert 'lib' in sys.modules"
+    ranks = [subprocess.Popen([sys.executable, "-c", source], env=environment([tmp_path / "site"])) for _ in range(3)]
+    assert [rank.wait() for rank in ranks] == [0] * 3
+    assert counted() == len(ranks) + 1
+
+
+def test_an_unwritable_cache_is_no_error(counted, tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HAL_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert chosen_after_restart() == "acme.a"
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_nothing_is_probed_for_other_ops_or_a_disabled_library(counted):
+    ops.grouped_splits(torch.tensor([1]), last_dim=1)
+    with hal.policy(disable={"lib"}):
+        assert reasons(hal.explain("hc_combine", *combine_inputs()))["acme.a"] == "lib is disabled"
+    assert counted() == 0
+    assert "lib" not in sys.modules
+
+
+def test_a_library_that_fails_only_in_this_process_costs_only_itself(tmp_path, monkeypatch, caplog):
+    source = GOOD + f"import os\nassert os.getpid() != {os.getpid()}, 'clashes with the engine'"
+    monkeypatch.syspath_prepend(plugin(tmp_path / "site", {"a": needs("lib")}, lib=source))
+    inputs = combine_inputs()
+    torch.testing.assert_close(ops.hc_combine(*inputs), combine(*inputs))
+    assert "clashes with the engine" in caplog.text
+
+
+def test_a_hanging_import_is_explained_and_asked_about_again(tmp_path, monkeypatch, caplog):
+    source = GOOD + "import os, time\nif os.environ['HANG']: time.sleep(600)"
+    monkeypatch.syspath_prepend(plugin(tmp_path / "site", {"a": needs("lib")}, lib=source))
+    monkeypatch.setenv("HANG", "yes")
+    monkeypatch.setenv("HAL_PROBE_TIMEOUT", "1.5")
+    monkeypatch.setattr(runner, "_FIRST_NOTICE", 0.5)
+    assert "unverified: importing lib timed out" in reasons(hal.explain("hc_combine", *combine_inputs()))["acme.a"]
+    assert "still importing lib" in caplog.text
+    monkeypatch.setenv("HANG", "")
+    monkeypatch.setenv("HAL_PROBE_TIMEOUT", "")
+    hal.prepare(["hc_combine"], "cpu")
+    assert hal.explain("hc_combine", *combine_inputs()).chosen == "acme.a"
+
+
+def test_a_kernel_that_accepts_no_sample_is_tried_on_its_first_call(tmp_path, monkeypatch):
+    only = "accepts=lambda platform, residual, pre: None if residual.shape[2] == 24 else 'needs H = 24', "
+    kernels = {"bad": only + needs("wrong"), "good": only + needs("lib")}
+    monkeypatch.syspath_prepend(plugin(tmp_path / "site", kernels, lib=GOOD, wrong=LIBRARIES["is_wrong"][0]))
+    assert reasons(hal.explain("hc_combine", *combine_inputs(hidden=16)))["acme.good"] == "needs H = 24"
+    why = hal.explain("hc_combine", *combine_inputs(hidden=24))
+    assert why.chosen == "acme.good"
+    assert "wrong answer" in reasons(why)["acme.bad"]
+
+
+def test_a_kernel_that_awaits_its_call_holds_up_no_other_after_freeze(tmp_path, monkeypatch):
+    only = "accepts=lambda platform, residual, pre: None if residual.shape[2] == 24 else 'needs H = 24', "
+    monkeypatch.syspath_prepend(plugin(tmp_path / "site", {"a": only + needs("lib")}, lib=GOOD))
+    hal.prepare(["hc_combine"], "cpu")
+    hal.freeze()
+    assert [hal.explain("hc_combine", *combine_inputs(hidden=size)).chosen for size in (16, 24)] == ["reference"] * 2
+    assert "lib" not in sys.modules
+
+
+@pytest.mark.parametrize("value", ["soon", "0", "-1", "nan"])
+def test_a_bad_timeout_is_named(counted, monkeypatch, value):
+    monkeypatch.setenv("HAL_PROBE_TIMEOUT", value)
+    with pytest.raises(hal.ArgumentError, match="HAL_PROBE_TIMEOUT"):
+        hal.prepare(["hc_combine"], "cpu")

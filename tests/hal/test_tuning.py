@@ -1,0 +1,174 @@
+"""Kernels here take the time that a fake clock says, so no test depends on the machine's speed."""
+
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import hal
+import ops
+from hal import cli
+from hal.plans import timing, tuner
+from tests.support.helpers import combine, combine_backend, combine_inputs, reasons
+from tests.support.state import forget_everything
+
+
+@pytest.fixture(autouse=True)
+def taking(monkeypatch):
+    """taking(f) gives the traits of a kernel that takes f(tokens) microseconds. The reference takes 10,000."""
+    clock = SimpleNamespace(now=0.0, kernel_ran=False)
+
+    def perf_counter():
+        clock.now += 0 if clock.kernel_ran else 1e-2
+        clock.kernel_ran = False
+        return clock.now
+
+    def traits(microseconds, **more):
+        def before(residual):
+            clock.now += microseconds(len(residual)) * 1e-6
+            clock.kernel_ran = True
+
+        return {"before": before, **more}
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=perf_counter))
+    return traits
+
+
+def with_cliff(taking):
+    return combine_backend(
+        cliff=taking(lambda tokens: 200 if tokens <= 32 else 2000, priority=200, determinism="batch"),
+        even=taking(lambda tokens: 400, determinism="batch"),
+    )
+
+
+def tune(*token_counts, **options):
+    with hal.tuning(**options):
+        for tokens in token_counts:
+            ops.hc_combine(*combine_inputs(tokens))
+
+
+def why(tokens, **sizes):
+    return hal.explain("hc_combine", *combine_inputs(tokens, **sizes))
+
+
+def test_a_planted_cliff_is_routed_around(taking):
+    calls = with_cliff(taking)
+    ops.hc_combine(*combine_inputs(36))
+    assert calls == ["cliff"]
+    tune(32, 36)
+    calls.clear()
+    for tokens in (17, 32, 33, 36, 64):
+        ops.hc_combine(*combine_inputs(tokens))
+    assert calls == ["cliff", "cliff", "even", "even", "even"]
+    assert {c.kernel: c.time_us for c in why(36).eligible[:2]} == {"test.even": 400, "test.cliff": 2000}
+    assert why(36, dtype=torch.float16).basis == why(65).basis == "priority"
+
+
+def test_a_later_start_finds_the_plan_and_does_not_measure_again(taking):
+    with_cliff(taking)
+    tune(36)
+    forget_everything()
+    calls = with_cliff(taking)
+    tune(40)
+    assert calls == ["even"]
+
+
+def test_noise_does_not_flip_a_choice(taking):
+    noise = random.Random(0)
+    combine_backend(
+        first=taking(lambda _: noise.gauss(1000, 150), priority=101), twin=taking(lambda _: noise.gauss(980, 150))
+    )
+    sizes = [2**k for k in range(9)]
+    tune(*sizes)
+    assert {(why(tokens).chosen, why(tokens).basis) for tokens in sizes} == {("test.first", "plan")}
+
+
+@pytest.mark.parametrize("fill", [None, 0.0, float("nan")])
+def test_a_wrong_kernel_never_wins_whatever_the_warm_up_data(taking, caplog, fill):
+    combine_backend(right=taking(lambda _: 500))
+    backend = hal.Backend("cheat", {"cpu"}, priority=300)
+    backend.kernel("hc_combine", "wrong")(lambda lib, r, pre: combine(r, pre) * (2 if len(r) > 32 else 1))
+    hal.register(backend)
+    residual, pre = combine_inputs(40)
+    with hal.tuning():
+        ops.hc_combine(residual if fill is None else residual.fill_(fill), pre)
+    assert why(40).chosen == "test.right"
+    assert "in tuning it gave a wrong answer" in reasons(why(40))["cheat.wrong"]
+    assert "cheat.wrong is not used" in caplog.text
+
+
+def test_tactics_are_candidates(taking):
+    backend, used = hal.Backend("test", {"cpu"}), []
+
+    @backend.kernel("hc_combine", "tiled", tactics={"wide": 100, "narrow": 900, "faulty": 1})
+    def tiled(lib, residual, pre):
+        used.append(lib.tactic)
+        taking(lambda _: lib.tactic or 500)["before"](residual)
+        return combine(residual, pre) * (lib.tactic != 1)
+
+    hal.register(backend)
+    tune(4)
+    ops.hc_combine(*combine_inputs(3))
+    assert (why(4).eligible[0].tactic, used[-1]) == ("wide", 100)
+
+
+def test_the_deterministic_modes_count_only_a_loaded_plan(taking, tmp_path):
+    with_cliff(taking)
+    tune(1, 64, 128)
+    hal.save_plan(tmp_path / "plan.json")
+    with hal.policy(determinism="run"):
+        assert why(64).chosen == "test.cliff"
+        hal.load_plan(tmp_path / "plan.json")
+        assert [why(tokens).chosen for tokens in (1, 64)] == ["test.cliff", "test.even"]
+    with hal.policy(determinism="batch"):
+        assert {why(tokens).chosen for tokens in (1, 5, 64, 999)} == {"test.even"}
+
+
+def test_a_new_or_newly_allowed_kernel_is_measured(taking):
+    combine_backend(exact=taking(lambda _: 300), rough=taking(lambda _: 900, lossy=True))
+    tune(4)
+    with hal.policy(lossy={"hc_combine"}):
+        assert why(4).chosen == "test.rough"
+        tune(4)
+        assert why(4).chosen == "test.exact"
+
+
+def test_nothing_is_timed_during_capture_or_after_freeze(taking, monkeypatch):
+    calls = with_cliff(taking)
+    with monkeypatch.context() as capturing:
+        capturing.setattr(tuner, "is_capturing", lambda device: True)
+        tune(36)
+    assert calls == ["cliff"]
+    tune(36)
+    assert why(36).chosen == "test.even"
+    hal.freeze()
+    calls.clear()
+    tune(100)
+    assert calls == ["cliff"]
+
+
+def test_hal_tune_prints_winners_margins_and_cliffs(taking, tmp_path, capsys):
+    with_cliff(taking)
+    assert (
+        cli.main(
+            ["tune", "hc_combine", "M=16,32,64", "H=16", "--device", "cpu", "--output", str(tmp_path / "out.json")]
+        )
+        == 0
+    )
+    shown = capsys.readouterr()
+    assert "2.00x test.even" in shown.out and "5.00x test.cliff" in shown.out
+    assert "cliff: test.cliff goes from 200.0 us at M=32 to 2000.0 us at M=64" in shown.out
+    assert "[3/3]" in shown.err
+    entries = json.loads((tmp_path / "out.json").read_text())["entries"]
+    assert [entry["winner"] for entry in entries] == ["test.cliff", "test.cliff", "test.even"]
+
+
+@pytest.mark.parametrize(
+    ("model", "op"),
+    [("deepseek-v4-flash", "mhc_post"), ("DeepSeek-V4-Pro", "grouped_splits"), ("deepseek-v3", "mla_decode")],
+)
+def test_presets(model, op, capsys):
+    assert cli.main(["tune", op, "--model", model, "--max-rows", "1", "--device", "cpu", "--json"]) == 0
+    assert {entry["op"] for entry in json.loads(capsys.readouterr().out)["entries"]} == {op}

@@ -1,0 +1,141 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import hal
+import ops
+from hal import discovery
+from hal.comparison import Judge
+from hal.definition import registry
+from hal.platforms import platform_of
+from hal.probe import prober
+
+ROOT = Path(__file__).resolve().parents[2]
+CPU = torch.device("cpu")
+
+
+def sample(op, device=CPU, seed=0, **case):
+    return registry[op].build(case, device, seed)
+
+
+def smallest(op, device=CPU):
+    return sample(op, device, **registry[op].contract.samples[0])
+
+
+def run(call):
+    return call.pass_to(ops.call, call.op.name)
+
+
+def explain(call):
+    return call.pass_to(hal.explain, call.op.name)
+
+
+def reasons(why):
+    return {candidate.kernel: candidate.reason for candidate in why.candidates}
+
+
+def combine_inputs(tokens=2, hidden=16, dtype=torch.float32):
+    return tuple(sample("hc_combine", M=tokens, H=hidden, dtype=dtype).tensors.values())
+
+
+def combine(residual, pre):
+    return torch.einsum("mi,mih->mh", pre.double(), residual.double()).to(residual.dtype)
+
+
+def combine_backend(name="test", **kernels):
+    """Registers hc_combine kernels, each given as its keywords plus an optional `before(residual)`.
+
+    The list that it returns gets the name of each kernel that runs after the trials.
+    """
+    backend, calls = hal.Backend(name, vendors={"cpu"}), []
+    for kernel, traits in kernels.items():
+        traits = dict(traits)
+        before = traits.pop("before", lambda residual: None)
+
+        def function(lib, residual, pre, kernel=kernel, before=before):
+            calls.append(kernel)
+            before(residual)
+            return combine(residual, pre)
+
+        backend.kernel("hc_combine", kernel, **traits)(function)
+    hal.register(backend)
+    hal.prepare(["hc_combine"], CPU)
+    calls.clear()
+    return calls
+
+
+def available_kernels(op, device):
+    kernels = discovery.kernels_of(registry[op])
+    prober.probe(kernels, device, frozenset())
+    return [k for k in kernels if prober.known(k, platform_of(device), frozenset()).status == "available"]
+
+
+def each_kernel(call):
+    """Yields with each kernel that may serve the call forced in turn. Ours must be among them."""
+    ids = [candidate.kernel for candidate in explain(call).eligible]
+    assert "portable.triton" in ids
+    for kernel in ids:
+        with hal.policy(force={call.op.name: kernel}):
+            yield kernel
+
+
+def assert_meets_contract(call, judge=None):
+    """Through ops.call, under the policy in force."""
+    kernel = explain(call).eligible[0].declared
+    _, problem = (judge or Judge(call))(kernel, lambda *_: run(call))
+    assert problem is None, f"{kernel.id} at {call.case} {problem}"
+
+
+def write_files(folder, **modules):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, source in modules.items():
+        (folder / f"{name}.py").write_text(textwrap.dedent(source))
+    return folder
+
+
+def install_plugins(folder, **entry_points):
+    """Makes the folder look as if pip had installed a distribution with these backends."""
+    info = folder / f"plugins_{'_'.join(entry_points)}-1.0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {info.name.partition('-')[0]}\nVersion: 1.0\n")
+    lines = [f"{name} = {target}" for name, target in entry_points.items()]
+    (info / "entry_points.txt").write_text("\n".join(["[hal.backends]", *lines]))
+    return folder
+
+
+def environment(path=(), **variables):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HAL_", "STANDIN_"))}
+    folders = [*map(str, path), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    merged = {
+        **inherited,
+        "HAL_CACHE_DIR": os.environ.get("HAL_CACHE_DIR"),
+        "PYTHONPATH": os.pathsep.join(folders),
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        **variables,
+    }
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def python(*arguments, path=(), status=0, cwd=None, **variables):
+    """A new interpreter without a GPU. A variable of None is removed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment(path, **variables),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+    assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
+    return done
+
+
+def script(source, **options):
+    """The JSON on the last line that the source prints."""
+    return json.loads(python("-c", textwrap.dedent(source), **options).stdout.splitlines()[-1])
