@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint setup setup-dev
+
+run: setup
+	$(BIN)/hal report
+	$(BIN)/python examples/decode_loop.py
+
+# LANE=cpu, nvidia, rocm or hcu runs one lane.
+test: setup-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup $(if $(LANE),--lane $(LANE))
+
+lint: setup-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy scripts benchmarks examples
+
+setup:
+	@$(PYTHON) scripts/setup_env.py $(VENV)
+
+setup-dev:
+	@$(PYTHON) scripts/setup_env.py $(VENV) --dev

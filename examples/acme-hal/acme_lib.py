@@ -1,0 +1,10 @@
+"""Plays the vendor's kernel library."""
+
+import torch
+from torch import Tensor
+
+__version__ = "1.0"
+
+
+def combine(out: Tensor, streams: Tensor, weights: Tensor) -> None:
+    out.copy_(torch.bmm(weights.unsqueeze(1), streams.float()).squeeze(1))
