@@ -72,10 +72,11 @@ def _by_clock(run: Run, calls: Sequence[Call]) -> Callable[[], float]:
         synchronize(device)
         return (time.perf_counter() - start) * 1e6 / count
 
-    first = timed(1)
-    if first > _HOPELESS_US:
-        return lambda: first
-    count = math.ceil(_HOST_ROUND_US / max(timed(1), 5.0))
+    timed(1)  # It may compile.
+    once = timed(1)
+    if once > _HOPELESS_US:
+        return lambda: once
+    count = math.ceil(_HOST_ROUND_US / max(once, 5.0))
     return lambda: timed(count)
 
 

@@ -81,8 +81,6 @@ def qualify(call: Call, policy: Policy, with_tactics: bool = True) -> Field:
                         run if judge.call is call else bind(kernel, symbols, platform, judge.call, tactic, invariant)
                     )
                     entrants.errors[variant], problem = judge(kernel, judged)
-                    if judged is not run and not kernel.is_reference:
-                        call.pass_tensors_to(run)  # So that no first compile is timed.
                 except Exception as error:
                     if must_propagate(error):
                         raise

@@ -75,6 +75,13 @@ def test_a_later_start_finds_the_plan_and_does_not_measure_again(taking):
     assert calls == ["even"]
 
 
+def test_a_first_compile_is_not_timed(taking):
+    delays = iter([9e6] * 3)  # In its trial, its check and the timer's first call.
+    combine_backend(held=taking(lambda _: 500, priority=101), compiles=taking(lambda _: next(delays, 100)))
+    tune(4)
+    assert why(4).chosen == "test.compiles"
+
+
 def test_noise_does_not_flip_a_choice(taking):
     noise = random.Random(0)
     combine_backend(
