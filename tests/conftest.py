@@ -1,5 +1,6 @@
 import os
 import sys
+from types import ModuleType
 
 import torch
 
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ops  # noqa: F401
+from tests.support.interpreter import patch_once_a_launch
 from tests.support.state import forget_everything
 
 pytest_plugins = ["tests.support.lanes"]
@@ -18,6 +20,7 @@ settings.register_profile(
     "quick", max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+patch_once_a_launch()
 torch.set_num_threads(1)  # The tests run side by side.
 
 
@@ -32,7 +35,7 @@ def fresh_process(monkeypatch, tmp_path):
     forget_everything()
     yield
     for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)) if hasattr(module, "__dict__") else False:
+        if isinstance(module, ModuleType) and str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
 
 

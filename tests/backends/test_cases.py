@@ -86,14 +86,14 @@ def test_grouped_splits(device, sizes, step, offsets):
         assert [part.tolist() for part in run(call)] == [sizes[::step], offsets, offsets[1:], [10 * o for o in offsets]]
 
 
-@pytest.mark.parametrize(("fill", "token"), [(float("-inf"), 0), (float("nan"), 0), (1.0, 0)])
-def test_markov_with_no_clear_winner_gives_the_first_token(device, fill, token):
+@pytest.mark.parametrize("fill", [float("-inf"), float("nan"), 1.0])
+def test_markov_with_no_clear_winner_gives_the_first_token(device, fill):
     call = sample("markov_greedy_step", device, B=2, V=1500, R=16, padding=12)
     call.values["base_logits"].fill_(fill)
     call.values["prev_tokens"].fill_(-1)
     for _ in each_kernel(call):
         result = run(call)
-        assert result.tokens.tolist() == [token] * 2
+        assert result.tokens.tolist() == [0, 0]
         torch.testing.assert_close(result.logits.cpu(), torch.full((2,), fill), equal_nan=True)
 
 
@@ -107,6 +107,7 @@ def test_markov_on_shards_agrees_with_the_whole(device):
         assert torch.equal(torch.where(high.logits > low.logits, high.tokens + 300, low.tokens), run(call).tokens)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN")  # From NumPy, in the interpreter.
 def test_a_nan_token_stays_in_its_row(device):
     call = sample("mhc_post_pre", device, M=5, H=512)
     call.values["residual"][2] = float("nan")

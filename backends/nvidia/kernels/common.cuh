@@ -12,8 +12,12 @@
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
 typedef unsigned short Half;  // bf16, or fp16 under IS_FP16.
-struct __align__(16) Eight { unsigned pair[4]; };
-struct __align__(16) Four { float at[4]; };
+struct __align__(16) Eight {
+  unsigned pair[4];
+};
+struct __align__(16) Four {
+  float at[4];
+};
 
 // The two bf16 of a pair.
 __device__ inline float low(unsigned pair) { return __uint_as_float(pair << 16); }
@@ -30,10 +34,8 @@ __device__ inline float reciprocal(float value) {
   return value;
 }
 
-// With IS_LAST_USE, the line is the first to leave the L2 cache.
-template <bool IS_LAST_USE>
-__device__ inline Eight load_eight(const Half* address) {
-  if (!IS_LAST_USE) return *(const Eight*)address;
+// Its line is then the first to leave the L2 cache.
+__device__ inline Eight load_for_the_last_time(const Half* address) {
   Eight eight;
   asm volatile("ld.global.cs.v4.b32 {%0,%1,%2,%3}, [%4];"
                : "=r"(eight.pair[0]), "=r"(eight.pair[1]), "=r"(eight.pair[2]), "=r"(eight.pair[3])

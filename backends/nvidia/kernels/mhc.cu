@@ -1,8 +1,8 @@
 // mhc_pre, mhc_post_pre and hc_head for 4 bf16 streams on Hopper, in two dependent launches.
-// A token's arithmetic depends on nothing but H, so its bits are the same in any batch.
+// A token's arithmetic depends only on H and WARPS, never on the other tokens.
 //
-// Defined by the caller: H, MIXES (24, or 4 for the head), HAS_POST, WARPS, and STAYS_IN_L2: whether the new
-// streams can wait there for `finish`, provided that the inputs make room. Else the inputs are prefetched.
+// Defined by the caller: H, MIXES (24, or 4 for the head), HAS_POST, WARPS, STAGES (tiles in flight), and
+// STAYS_IN_L2: whether the new streams can wait there for `finish`, provided that the inputs make room.
 
 #include "common.cuh"
 
@@ -10,7 +10,6 @@ constexpr int STREAMS = 4;
 constexpr int TILE = 8;  // Tokens in one matrix instruction.
 constexpr int SPLITS = (H + 32 * WARPS - 1) / (32 * WARPS);
 constexpr int MIX_TILES = (MIXES + 7) / 8;
-constexpr int AHEAD = 3;  // Tiles between a prefetch and its use.
 constexpr int FINISH_THREADS = 128, VECTORS = 4;
 
 // A row of partial sums. What the combine needs lies in its first 32 bytes.
@@ -25,12 +24,31 @@ struct Share {
   Four post, comb[STREAMS];
 };
 
+// One tile's inputs on their way in. A warp reads back only what it copied itself, so they need no barrier.
+struct Stage {
+  Eight streams[STREAMS][32 * WARPS], x[32 * WARPS];
+  Four post[WARPS][TILE], comb[WARPS][TILE][STREAMS];
+};
+static_assert(sizeof(Stage) == 3200 * WARPS);  // The caller counts on it.
+
+template <bool IS_LAST_USE>
+__device__ void copy_16_bytes(void* to, const void* from) {
+  if (IS_LAST_USE)
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy; }" ::"r"(shared_address(to)),
+        "l"(from)
+        : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 // A warp owns 32 values of H and keeps their weights in registers while tiles of tokens pass by. The order of
 // a sum's terms is free, so each thread feeds the matrix unit the 16 bytes that it loaded, with no shuffle
 // and no shared memory. An fp32 weight goes in as two bf16, one above the other in the 16-row operand.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS) project(
-    const Half* x, const Half* residual, const float* post, const float* comb, const float* weight,
-    Half* new_residual, float* partials, int tokens) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
+    project(const Half* x, const Half* residual, const float* post, const float* comb, const float* weight,
+            Half* new_residual, float* partials, int tokens) {
   const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
   const int split = blockIdx.x % SPLITS;
   const int h = (split * WARPS + warp) * 32 + quarter * 8;
@@ -39,24 +57,39 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS) project(
 
   // Lanes past the edges read the last token or vector again: that spares every load a branch.
   const int h_read = is_inside ? h : H - 8;
-  auto load_share = [&](int start) {
+  extern __shared__ Stage stages[];
+  auto request = [&](int start, Stage& stage) {
     const long long token = min(start + row, tokens - 1);
+    if (start < tokens) {
+#pragma unroll
+      for (int i = 0; i < STREAMS; ++i)
+        copy_16_bytes<STAYS_IN_L2>(&stage.streams[i][threadIdx.x], residual + (token * STREAMS + i) * H + h_read);
+      if (HAS_POST) {
+        copy_16_bytes<STAYS_IN_L2>(&stage.x[threadIdx.x], x + token * H + h_read);
+        copy_16_bytes<false>(&stage.comb[warp][row][quarter], comb + (token * STREAMS + quarter) * STREAMS);
+        if (quarter == 0) copy_16_bytes<false>(&stage.post[warp][row], post + token * STREAMS);
+      }
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+  auto receive = [&](const Stage& stage) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+    __syncwarp();
     Share share;
 #pragma unroll
-    for (int i = 0; i < STREAMS; ++i) share.streams[i] = load_eight<HAS_POST && STAYS_IN_L2>(residual + (token * STREAMS + i) * H + h_read);
-    if (HAS_POST) {
-      share.x = load_eight<STAYS_IN_L2>(x + token * H + h_read);
-      share.post = *(const Four*)(post + token * STREAMS);
-#pragma unroll
-      for (int i = 0; i < STREAMS; ++i) share.comb[i] = *(const Four*)(comb + (token * STREAMS + i) * STREAMS);
+    for (int i = 0; i < STREAMS; ++i) {
+      share.streams[i] = stage.streams[i][threadIdx.x];
+      if (HAS_POST) share.comb[i] = stage.comb[warp][row][i];
     }
+    if (HAS_POST) share.x = stage.x[threadIdx.x], share.post = stage.post[warp][row];
     return share;
   };
   auto prefetch_share = [&](int start) {
     const long long token = min(start + row, tokens - 1);
     prefetch(residual + (token * STREAMS + quarter) * H + h_read);
     if (HAS_POST && quarter == 0) prefetch(x + token * H + h_read);
-    if (HAS_POST && warp == 0 && quarter > 0) prefetch(quarter == 1 ? post + token * 4 : comb + token * 16 + quarter % 2 * 8);
+    if (HAS_POST && warp == 0 && quarter > 0)
+      prefetch(quarter == 1 ? post + token * 4 : comb + token * 16 + quarter % 2 * 8);
   };
   auto weights_of = [&](int tile, int stream) {
     return weight + (min(tile * 8 + row, MIXES - 1) * STREAMS + stream) * H + h_read;
@@ -67,7 +100,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS) project(
   prefetch_share(first);
   wait_then_release();
 
-  Share next = load_share(first);
+#pragma unroll
+  for (int stage = 0; stage < STAGES - 1; ++stage) request(first + stage * step, stages[stage]);
   unsigned weights[MIX_TILES][STREAMS][2][4];
 #pragma unroll
   for (int tile = 0; tile < MIX_TILES; ++tile)
@@ -84,10 +118,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS) project(
       }
 
   __shared__ float by_warp[2][WARPS][TILE][WIDTH + 4];  // Two, so that one barrier a tile is enough.
-  for (int start = first, turn = 0; start < tokens; start += step, turn ^= 1) {
-    const Share share = next;
-    if (start + step < tokens) next = load_share(start + step);
-    if (!STAYS_IN_L2 && start + AHEAD * step < tokens) prefetch_share(start + AHEAD * step);
+  for (int start = first, turn = 0, stage = 0; start < tokens; start += step, turn ^= 1, stage = (stage + 1) % STAGES) {
+    request(start + (STAGES - 1) * step, stages[(stage + STAGES - 1) % STAGES]);
+    const Share share = receive(stages[stage]);
 
     float sums[MIX_TILES][4] = {}, squares = 0.f;
 #pragma unroll
@@ -173,12 +206,13 @@ __device__ void make_gates(const float* partials, const float* scale, const floa
 
 // A group of tokens gets its blocks for the gates, which take longest, then one for each piece of its combines.
 // The last tokens go first, since those are the ones that `project` left in the L2 cache.
-extern "C" __global__ void __launch_bounds__(FINISH_THREADS, 6) finish(
-    const float* partials, const Half* residual, const float* scale, const float* base, Half* layer_input,
-    float* post, float* comb, int tokens, int group_size, int sinkhorn_iters, float rms_eps, float hc_eps) {
+extern "C" __global__ void __launch_bounds__(FINISH_THREADS, 6)
+    finish(const float* partials, const Half* residual, const float* scale, const float* base, Half* layer_input,
+           float* post, float* comb, int tokens, int group_size, int sinkhorn_iters, float rms_eps, float hc_eps) {
   constexpr int GATE_TOKENS = FINISH_THREADS / 32, PIECE = FINISH_THREADS * 8 * VECTORS;
   constexpr int PIECES = (H + PIECE - 1) / PIECE;
-  const unsigned gate_blocks = MIXES > 4 ? group_size / GATE_TOKENS : 0, group_blocks = gate_blocks + group_size * PIECES;
+  const unsigned gate_blocks = MIXES > 4 ? group_size / GATE_TOKENS : 0,
+                 group_blocks = gate_blocks + group_size * PIECES;
   const int place = blockIdx.x % group_blocks, block = place - gate_blocks;
   const int in_group = block < 0 ? place * GATE_TOKENS + threadIdx.x / 32 : block / PIECES;
   const long long token = tokens - 1 - (long long)(blockIdx.x / group_blocks) * group_size - in_group;
@@ -186,8 +220,8 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS, 6) finish(
   wait_then_release();
   if (token < 0) return;
   if (block < 0) {
-    make_gates(partials + token * SPLITS * WIDTH, scale, base, post + token * STREAMS,
-               comb + token * STREAMS * STREAMS, rms_eps, hc_eps, sinkhorn_iters);
+    make_gates(partials + token * SPLITS * WIDTH, scale, base, post + token * STREAMS, comb + token * STREAMS * STREAMS,
+               rms_eps, hc_eps, sinkhorn_iters);
     return;
   }
 
@@ -197,7 +231,8 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS, 6) finish(
   for (int v = 0; v < VECTORS; ++v)
 #pragma unroll
     for (int i = 0; i < STREAMS; ++i)
-      streams[v][i] = load_eight<true>(residual + (token * STREAMS + i) * H + min(first_h + v * FINISH_THREADS * 8, H - 8));
+      streams[v][i] =
+          load_for_the_last_time(residual + (token * STREAMS + i) * H + min(first_h + v * FINISH_THREADS * 8, H - 8));
 
   // Each warp adds up the splits for itself: eight columns by four splits at a time.
   const int lane = threadIdx.x % 32;

@@ -7,14 +7,15 @@ from torch import Tensor
 from backends._planning import Run, Target, cdiv, mhc_plans, mhc_runner
 from backends.nvidia.kernels import nvrtc
 
-_TILE, _WIDTH = 8, 32
+_TILE, _WIDTH, _STAGE_BYTES_A_WARP = 8, 32, 3200
 _FINISH_THREADS, _FINISH_TOKENS, _FINISH_PIECE = 128, 4, 4096
-_FITS_IN_L2 = 36 * 2**20
+_FITS_IN_L2 = 60 * 2**20
 
 
 class Tiling(NamedTuple):
     warps: int
     """Of `project`, each with 32 values of H. Nothing else has a say in a token's bits."""
+    stages: int
     stays_in_l2: bool
     group: int
     """Tokens whose gates `finish` starts together."""
@@ -28,11 +29,11 @@ def _blocks_per_split(target: Target, hidden: int, warps: int) -> int:
 def _tiling(target: Target, residual: Tensor) -> Tiling:
     tokens, _, hidden = residual.shape
     if tokens <= 256:
-        return Tiling(4 if target.invariant or tokens <= 24 else 8, stays_in_l2=False, group=tokens)
+        return Tiling(4 if target.invariant or tokens <= 24 else 8, stages=2, stays_in_l2=False, group=tokens)
     # Wide blocks read longer runs of memory. Of those, the width that leaves the fewest cores idle.
     busy = {warps: _blocks_per_split(target, hidden, warps) * cdiv(hidden, 32 * warps) for warps in (8, 7)}
     warps = 4 if target.invariant else max(busy, key=busy.__getitem__)
-    return Tiling(warps, stays_in_l2=residual.nbytes <= _FITS_IN_L2, group=4)
+    return Tiling(warps, stages=4, stays_in_l2=residual.nbytes <= _FITS_IN_L2, group=4)
 
 
 def _plan(
@@ -45,7 +46,7 @@ def _plan(
     sinkhorn_iters: int = 0,
 ) -> Run:
     tokens, _, hidden = residual.shape
-    warps, stays_in_l2, group = target.tiling(_tiling(target, residual))
+    warps, stages, stays_in_l2, group = target.tiling(_tiling(target, residual))
     module = nvrtc.load(
         "mhc.cu",
         residual.device,
@@ -53,11 +54,14 @@ def _plan(
         MIXES=len(weight),
         HAS_POST=has_post,
         WARPS=warps,
+        STAGES=stages,
         STAYS_IN_L2=stays_in_l2 and has_post,
     )
     splits, has_gates = cdiv(hidden, 32 * warps), sinkhorn_iters > 0
     blocks = splits * min(cdiv(tokens, _TILE), _blocks_per_split(target, hidden, warps))
-    project = nvrtc.Launch(module, "project", blocks, 32 * warps, "i", tokens)
+    project = nvrtc.Launch(
+        module, "project", blocks, 32 * warps, "i", tokens, shared=stages * warps * _STAGE_BYTES_A_WARP
+    )
     gate_blocks = cdiv(min(tokens, group), _FINISH_TOKENS)
     group = gate_blocks * _FINISH_TOKENS
     blocks = cdiv(tokens, group) * (has_gates * gate_blocks + group * cdiv(hidden, _FINISH_PIECE))

@@ -28,16 +28,16 @@ struct __align__(128) Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __device__ int ceil_div(int size, int block) { return (size + block - 1) / block; }
-__device__ int chunk_of(int length) {
-  return ceil_div(max(CHUNK, ceil_div(length, MOST_SPLITS)), TILE) * TILE;
-}
+__device__ int chunk_of(int length) { return ceil_div(max(CHUNK, ceil_div(length, MOST_SPLITS)), TILE) * TILE; }
 __device__ float power_of_two(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
   return exponent;
 }
 
 // The running maximum and sum of a softmax. Rounding is spelt out, so that both kernels fold alike.
-__device__ float blend(float old, float added, float2 factors) { return __fmaf_rn(added, factors.y, __fmul_rn(old, factors.x)); }
+__device__ float blend(float old, float added, float2 factors) {
+  return __fmaf_rn(added, factors.y, __fmul_rn(old, factors.x));
+}
 struct __align__(8) Softmax {
   float peak = NOTHING, total = 0.f;
   __device__ float2 fold(Softmax added) {
@@ -49,7 +49,9 @@ struct __align__(8) Softmax {
 };
 
 // Sixteen query rows of a request, over one split or one run of its tokens.
-struct Item { int request, length, chunk, slot, first_row, first, end; };
+struct Item {
+  int request, length, chunk, slot, first_row, first, end;
+};
 
 // Every warp works out the whole batch's schedule for itself, 32 requests at a time.
 struct Batch {
@@ -98,24 +100,31 @@ struct Batch {
 };
 
 __device__ void await(unsigned long long* barrier, int parity) {
-  asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
-               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+  asm volatile(
+      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
+          shared_address(barrier)),
+      "r"(parity)
+      : "memory");
 }
 __device__ void copy_in(void* to, const void* from, int bytes, unsigned long long* barrier) {
 #define COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
   if (ROW_BLOCKS == 1)  // Nobody reads these keys again, so they must not push the partial results out of L2.
-    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-                 COPY ".L2::cache_hint [%0], [%1], %2, [%3], policy; }"
-                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;" COPY
+                 ".L2::cache_hint [%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(barrier))
+                 : "memory");
   else
-    asm volatile(COPY " [%0], [%1], %2, [%3];"
-                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+    asm volatile(COPY " [%0], [%1], %2, [%3];" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
+                 "r"(shared_address(barrier))
+                 : "memory");
 }
 __device__ void sync_consumers() { asm volatile("bar.sync 1, 256;" ::: "memory"); }
 
 struct Ring {
   int stage = 0, parity = 0;
-  __device__ void advance() { if (++stage == STAGES) stage = 0, parity ^= 1; }
+  __device__ void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
 };
 
 // One warp feeds the ring, running ahead across items.
@@ -133,8 +142,9 @@ __device__ void produce(Shared& shared, Ring& ring, const Item& item, const Half
     unsigned long long* filled = &shared.filled[ring.stage];
     await(&shared.emptied[ring.stage], ring.parity ^ 1);
     if (lane == 0)
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                   ::"r"(shared_address(filled)), "r"(TILE * TOKEN_BYTES) : "memory");
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(filled)),
+                   "r"(TILE * TOKEN_BYTES)
+                   : "memory");
     __syncwarp();
     if (!HAS_DENSE_GROUPS || start + lane / 4 * 8 + 8 > item.end) {
       copy_in(to, even, TOKEN_BYTES, filled);
@@ -156,13 +166,15 @@ __device__ void consume(Shared& shared, Ring& ring, const Item& item, const Half
   unsigned queries[2 * STEPS][4];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const Eight* from = (const Eight*)(q + ((long long)item.request * ROWS + min(item.first_row + row + 8 * r, ROWS - 1)) * D);
+    const Eight* from =
+        (const Eight*)(q + ((long long)item.request * ROWS + min(item.first_row + row + 8 * r, ROWS - 1)) * D);
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       const Eight eight = from[first_vector + 4 * step];
       // The shuffle changes nothing, but without it the compiler arranges these registers anew at every use.
 #pragma unroll
-      for (int p = 0; p < 4; ++p) queries[2 * step + p / 2][p % 2 * 2 + r] = __shfl_sync(ALL_LANES, eight.pair[p], lane);
+      for (int p = 0; p < 4; ++p)
+        queries[2 * step + p / 2][p % 2 * 2 + r] = __shfl_sync(ALL_LANES, eight.pair[p], lane);
     }
   }
   const int softmax_row = 2 * warp + lane / 16, softmax_column = lane % 16 * 4;
@@ -191,7 +203,8 @@ __device__ void consume(Shared& shared, Ring& ring, const Item& item, const Half
       float2 sums[2];
 #pragma unroll
       for (int n = 0; n < 2; ++n)
-        sums[n] = {products[n][0][2 * r] + products[n][1][2 * r], products[n][0][2 * r + 1] + products[n][1][2 * r + 1]};
+        sums[n] = {products[n][0][2 * r] + products[n][1][2 * r],
+                   products[n][0][2 * r + 1] + products[n][1][2 * r + 1]};
       kept[r] = warp % 2 ? sums[1] : sums[0];
       *(float2*)&shared.products[row + 8 * r][8 * (warp ^ 1) + 2 * quarter] = warp % 2 ? sums[0] : sums[1];
     }
@@ -216,7 +229,8 @@ __device__ void consume(Shared& shared, Ring& ring, const Item& item, const Half
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores.at[i] = power_of_two(scores.at[i] - highest);
     const float decay = power_of_two(peak - highest);
-    *(uint2*)&shared.weights[softmax_row][softmax_column] = {pack(scores.at[0], scores.at[1]), pack(scores.at[2], scores.at[3])};
+    *(uint2*)&shared.weights[softmax_row][softmax_column] = {pack(scores.at[0], scores.at[1]),
+                                                             pack(scores.at[2], scores.at[3])};
     if (lane % 16 == 0) shared.decays[softmax_row] = decay;
     peak = highest, total = total * decay + ((scores.at[0] + scores.at[1]) + (scores.at[2] + scores.at[3]));
     sync_consumers();
@@ -225,26 +239,29 @@ __device__ void consume(Shared& shared, Ring& ring, const Item& item, const Half
     for (int i = 0; i < 4; ++i)
 #pragma unroll
       for (int n = 0; n < 8; ++n) mixed[n][i] *= shared.decays[row + i / 2 * 8];
-    const unsigned values = shared_address(tile) + group_offset(lane % 8) + lane / 8 % 2 * TOKEN_BYTES +
-                            2 * (64 * warp + lane / 16 * 8);
+    const unsigned values =
+        shared_address(tile) + group_offset(lane % 8) + lane / 8 % 2 * TOKEN_BYTES + 2 * (64 * warp + lane / 16 * 8);
 #pragma unroll
     for (int step = 0; step < TILE / 16; ++step) {
       unsigned a[4], b[4];
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                    : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-                   : "r"(shared_address(&shared.weights[lane % 16][16 * step + lane / 16 * 8])) : "memory");
+                   : "r"(shared_address(&shared.weights[lane % 16][16 * step + lane / 16 * 8]))
+                   : "memory");
 #pragma unroll
       for (int n = 0; n < 8; n += 2) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                      : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                     : "r"(values + 2 * step * TOKEN_BYTES + 16 * n) : "memory");
+                     : "r"(values + 2 * step * TOKEN_BYTES + 16 * n)
+                     : "memory");
         multiply_add(mixed[n], a, b[0], b[1]);
         multiply_add(mixed[n + 1], a, b[2], b[3]);
       }
     }
     __syncwarp();
     if (lane == 0)
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&shared.emptied[ring.stage])) : "memory");
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&shared.emptied[ring.stage]))
+                   : "memory");
 
     if (start + TILE < min(split_end, item.end)) continue;
 #pragma unroll
@@ -266,20 +283,22 @@ __device__ void consume(Shared& shared, Ring& ring, const Item& item, const Half
 #pragma unroll
     for (int n = 0; n < 8; ++n)
       if (item.first_row + row + 8 * r < ROWS)
-        *(float2*)(partials + (first_row + row + 8 * r) * V + 64 * warp + 8 * n + 2 * quarter) = {folded[n][2 * r], folded[n][2 * r + 1]};
+        *(float2*)(partials + (first_row + row + 8 * r) * V + 64 * warp + 8 * n + 2 * quarter) = {folded[n][2 * r],
+                                                                                                  folded[n][2 * r + 1]};
   if (lane % 16 == 0 && item.first_row + softmax_row < ROWS) softmaxes[first_row + softmax_row] = run;
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) attend(
-    const Half* q, const Half* kv_cache, const int* page_table, const int* seq_lens, float* partials,
-    Softmax* softmaxes, int4* schedule, long long first_request, int requests, int longest, int slots_for_splits,
-    long long table_width, long long page_stride, long long token_stride, float score_scale) {
+extern "C" __global__ void __launch_bounds__(384, 1)
+    attend(const Half* q, const Half* kv_cache, const int* page_table, const int* seq_lens, float* partials,
+           Softmax* softmaxes, int4* schedule, long long first_request, int requests, int longest, int slots_for_splits,
+           long long table_width, long long page_stride, long long token_stride, float score_scale) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   q += first_request * ROWS * D, page_table += first_request * table_width, seq_lens += first_request;
   if (threadIdx.x < STAGES) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&shared.filled[threadIdx.x])));
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&shared.emptied[threadIdx.x])), "n"(WARPS));
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&shared.emptied[threadIdx.x])),
+                 "n"(WARPS));
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     prefetch(threadIdx.x ? page_table : seq_lens);
   }
@@ -289,7 +308,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend(
   Ring ring;
   if (threadIdx.x < 32 * WARPS) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    batch.for_each_item_of_this_block([&](const Item& item) { consume(shared, ring, item, q, partials, softmaxes, score_scale); });
+    batch.for_each_item_of_this_block(
+        [&](const Item& item) { consume(shared, ring, item, q, partials, softmaxes, score_scale); });
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     if (threadIdx.x / 32 == WARPS + 1 && blockIdx.x == 0) batch.publish(schedule);
@@ -297,7 +317,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend(
       batch.for_each_item_of_this_block([&](const Item& item) {
         // Else the consumers would wait for the queries behind all the keys in flight.
         const char* queries = (const char*)(q + ((long long)item.request * ROWS + item.first_row) * D);
-        for (int at = threadIdx.x % 32 * 64; at < min(16, ROWS - item.first_row) * TOKEN_BYTES; at += 32 * 64) prefetch(queries + at);
+        for (int at = threadIdx.x % 32 * 64; at < min(16, ROWS - item.first_row) * TOKEN_BYTES; at += 32 * 64)
+          prefetch(queries + at);
         produce(shared, ring, item, kv_cache, page_table + item.request * table_width, page_stride, token_stride);
       });
   }
@@ -321,7 +342,8 @@ __device__ Partial fold_slots(const float* partials, const Softmax* softmaxes, i
     Partial loaded[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i)
-      if (first + i < slots) loaded[i] = {softmaxes[(first + i) * ROWS], *(const Four*)(partials + (first + i) * ROWS * V)};
+      if (first + i < slots)
+        loaded[i] = {softmaxes[(first + i) * ROWS], *(const Four*)(partials + (first + i) * ROWS * V)};
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i += SLOTS_IN_RUN) {
 #pragma unroll
@@ -333,16 +355,19 @@ __device__ Partial fold_slots(const float* partials, const Softmax* softmaxes, i
 }
 
 // A warp merges 128 columns of one query row.
-extern "C" __global__ void __launch_bounds__(32, 16) merge(
-    const float* partials, const Softmax* softmaxes, const int4* schedule, Half* out, long long first_request) {
-  const int request = blockIdx.x / 4 / ROWS, row = blockIdx.x / 4 % ROWS, column = blockIdx.x % 4 * 128 + 4 * threadIdx.x;
+extern "C" __global__ void __launch_bounds__(32, 16)
+    merge(const float* partials, const Softmax* softmaxes, const int4* schedule, Half* out, long long first_request) {
+  const int request = blockIdx.x / 4 / ROWS, row = blockIdx.x / 4 % ROWS,
+            column = blockIdx.x % 4 * 128 + 4 * threadIdx.x;
   wait_for_previous();
   const int4 own = schedule[request];
   const long long first_row = (long long)own.x * ROWS + row;
   partials += first_row * V + column, softmaxes += first_row;
-  const Partial whole = own.z == 1 ? fold_slots<1, 8>(partials, softmaxes, own.y) : fold_slots<RUN, 16>(partials, softmaxes, own.y);
+  const Partial whole =
+      own.z == 1 ? fold_slots<1, 8>(partials, softmaxes, own.y) : fold_slots<RUN, 16>(partials, softmaxes, own.y);
   const float inverse = whole.softmax.total == 0.f ? 0.f : reciprocal(whole.softmax.total);  // 0 if it sees no token.
   // Adding 0 takes the sign off a zero, which is all that folding an empty `Partial` could change.
   auto scaled = [&](int c) { return __fmaf_rn(whole.sums.at[c], inverse, 0.f); };
-  *(uint2*)(out + ((first_request + request) * ROWS + row) * V + column) = {pack(scaled(0), scaled(1)), pack(scaled(2), scaled(3))};
+  *(uint2*)(out + ((first_request + request) * ROWS + row) * V + column) = {pack(scaled(0), scaled(1)),
+                                                                            pack(scaled(2), scaled(3))};
 }

@@ -15,22 +15,27 @@ __device__ unsigned key_of(float score) {
 }
 
 __device__ void sync_cluster() {
-  if (BLOCKS == 1) __syncthreads();
-  else asm volatile("barrier.cluster.arrive.aligned;\n barrier.cluster.wait.aligned;" ::: "memory");
+  if (BLOCKS == 1)
+    __syncthreads();
+  else
+    asm volatile("barrier.cluster.arrive.aligned;\n barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // The same place in the shared memory of another block of the cluster.
 __device__ int2 read_from(int block, const int2* local) {
   if (BLOCKS == 1) return *local;
   int2 value;
-  asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %2, %3; ld.shared::cluster.v2.u32 {%0,%1}, [remote]; }"
-               : "=r"(value.x), "=r"(value.y) : "r"(shared_address(local)), "r"(block) : "memory");
+  asm volatile(
+      "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %2, %3; ld.shared::cluster.v2.u32 {%0,%1}, [remote]; }"
+      : "=r"(value.x), "=r"(value.y)
+      : "r"(shared_address(local)), "r"(block)
+      : "memory");
   return value;
 }
 
-extern "C" __global__ void __cluster_dims__(BLOCKS) __launch_bounds__(THREADS, 1) select_best(
-    const float* scores, const int* seq_lens, const int* page_table, int* slots, int* positions,
-    long long row_stride, long long table_width, int longest, int k) {
+extern "C" __global__ void __cluster_dims__(BLOCKS) __launch_bounds__(THREADS, 1)
+    select_best(const float* scores, const int* seq_lens, const int* page_table, int* slots, int* positions,
+                long long row_stride, long long table_width, int longest, int k) {
   __shared__ int2 histograms[PASSES][BINS / 2], by_warp[WARPS];
   __shared__ int warp_totals[WARPS], found[3];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, block = blockIdx.x % BLOCKS;
@@ -49,7 +54,8 @@ extern "C" __global__ void __cluster_dims__(BLOCKS) __launch_bounds__(THREADS, 1
     for (int start = first + lane; start - lane < end; start += 32 * IN_FLIGHT) {
       float loaded[IN_FLIGHT];
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT; ++i) loaded[i] = start + 32 * i < end ? scores[(start + 32 * i) * (long long)COLUMN_STRIDE] : 0.f;
+      for (int i = 0; i < IN_FLIGHT; ++i)
+        loaded[i] = start + 32 * i < end ? scores[(start + 32 * i) * (long long)COLUMN_STRIDE] : 0.f;
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) visit(key_of(loaded[i]), start + 32 * i, start + 32 * i < end);
     }

@@ -109,7 +109,7 @@ def _tiling(target: Target, rows: int, columns: int, depth: int) -> Tiling:
         return Tiling(1, 4, 4096, 1, 1, 8, 1) if rows == 1 and depth % 4096 == 0 else Tiling(8, 8, 256, 4, 1, 4, 5)
     if is_roomy and rows * columns >= 2**21 and not target.invariant:
         return Tiling(128, 256, 64, 1, 1, 8, 3)
-    block_m = 16 if target.invariant else clamp(ceil_pow2(rows), 16, 128 if is_roomy else 64)
+    block_m = (64 if is_roomy else 16) if target.invariant else clamp(ceil_pow2(rows), 16, 128 if is_roomy else 64)
     tiles = cdiv(columns, 64) * (1 if target.invariant else cdiv(rows, block_m))
     return Tiling(
         block_m, 64, 128 if is_roomy else 64, 1, clamp(cores // max(tiles, 1), 1, 16), 4, 4 if is_roomy else 2
