@@ -76,6 +76,8 @@ class _Child:
         self._pending = b""
         self._events, events_end = os.pipe()
         cleanup.callback(os.close, self._events)
+        self._readable = select.poll()  # select() fails in a server with over 1024 open files.
+        self._readable.register(self._events, select.POLLIN)
         try:
             order_file.write(json.dumps({**order, "events": events_end, "parent": os.getpid()}).encode())
             order_file.flush()
@@ -104,7 +106,7 @@ class _Child:
         while b"\n" not in self._pending:
             # Asked first, so that nothing written just before the end is missed.
             status = self._process.poll()
-            if select.select([self._events], [], [], 0.2)[0]:
+            if self._readable.poll(200):
                 data = os.read(self._events, 1 << 16)
                 self._pending += data
                 if data:

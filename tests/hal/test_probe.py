@@ -1,8 +1,10 @@
 """The probe, against real throwaway libraries in real child processes."""
 
+import contextlib
 import json
 import logging
 import os
+import resource
 import subprocess
 import sys
 
@@ -168,6 +170,16 @@ def test_ranks_that_start_together_probe_once(counted, tmp_path):
     ranks = [subprocess.Popen([sys.executable, "-c", source], env=environment([tmp_path / "site"])) for _ in range(3)]
     assert [rank.wait() for rank in ranks] == [0] * 3
     assert counted() == len(ranks) + 1
+
+
+def test_a_server_with_many_open_files_can_probe(counted):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as files:
+        files.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+        for _ in range(1100):
+            files.enter_context(open(os.devnull))
+        assert chosen_after_restart() == "acme.a"
 
 
 def test_an_unwritable_cache_is_no_error(counted, tmp_path, monkeypatch, caplog):
