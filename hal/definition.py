@@ -104,6 +104,15 @@ class Op:
         _, *fields = inspect.signature(self.contract.build).parameters.values()
         return {parameter.name: parameter.default for parameter in fields}
 
+    def bucket_of(self, case: Case) -> Case:
+        """The case with sizes rounded up to a power of two, less the floats, which cannot change speed."""
+        sizes = {name for name, value in case.items() if type(value) is int and value and name not in self.options}
+        return {
+            name: 1 << (value - 1).bit_length() if name in sizes else value
+            for name, value in case.items()
+            if not isinstance(value, float)
+        }
+
     def as_tuple(self, result: Any) -> Results:
         return tuple(result) if self.result_type else (result,)
 
@@ -159,14 +168,7 @@ class Call:
 
     @functools.cached_property
     def bucket(self) -> Case:
-        """The case with sizes rounded up to a power of two, less the floats, which cannot change speed."""
-        return {
-            name: 1 << (value - 1).bit_length()
-            if type(value) is int and value and name not in self.op.options
-            else value
-            for name, value in self.case.items()
-            if not isinstance(value, float)
-        }
+        return self.op.bucket_of(self.case)
 
     @functools.cached_property
     def layout(self) -> Hashable:

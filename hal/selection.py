@@ -120,7 +120,11 @@ def _apply_plan(why: Explanation, entries: Sequence[Entry], invariant: bool) -> 
         if not invariant:
             candidate.time_us = entries[0].times_us.get(candidate.kernel)
             tactic = entries[0].tactics.get(candidate.kernel)
-            candidate.tactic = tactic if tactic in candidate.declared.tactics else None
+            if tactic in candidate.declared.tactics:
+                candidate.tactic = tactic
+            elif tactic:
+                valid = ", ".join(candidate.declared.tactics) or "none"
+                warn_once(f"{why.op}: the plan's tactic {tactic!r} is not one of {candidate.kernel}'s; valid: {valid}")
     eligible = {candidate.kernel: candidate for candidate in why.eligible}
     if why.basis != "priority" or not eligible:
         return

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hal import memo, storage
 from hal.backend import Determinism
-from hal.definition import Call, label
+from hal.definition import Call, label, registry
 from hal.errors import ArgumentError, PlanError
 from hal.logs import info_once, warn_once
 from hal.plans import format as plan_format
@@ -61,7 +61,7 @@ def _opened() -> Book:
     book = Book()
     named = os.environ.get("HAL_PLAN", "").strip()
     if named:
-        book.loaded = _by_key(plan_format.read(_as_path(named)))
+        book.loaded = _read_named(named)
     if os.path.exists(cache_file()):
         try:
             book.cached = _by_key(plan_format.read(cache_file()))
@@ -81,9 +81,21 @@ def _as_path(path: object) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def _read_named(path: object) -> Entries:
+    """Entries that no call can match are kept, since a later release may know them, but they are reported."""
+    entries = plan_format.read(_as_path(path))
+    for entry in entries if registry else ():
+        op = registry.get(entry.op)
+        if op is None:
+            warn_once(f"the plan {path} has entries for {entry.op!r}, which is no op here")
+        elif op.bucket_of(entry.bucket) != entry.bucket:
+            warn_once(f"the plan {path} has {op.name} at {label(entry.bucket)}, but a bucket's sizes are powers of two")
+    return _by_key(entries)
+
+
 def load_plan(path: str | os.PathLike[str]) -> None:
     """Put a plan file in force. Each entry is checked for eligibility when it is used."""
-    entries = _by_key(plan_format.read(_as_path(path)))
+    entries = _read_named(path)
     with _lock:
         for book in (own(), *(agreement.book for agreement in agreements.values())):
             book.loaded = {**book.loaded, **entries}

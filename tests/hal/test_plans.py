@@ -137,6 +137,21 @@ def test_an_ineligible_winner_gives_way_to_the_next_fastest(caplog):
     assert "the plan's test.second is not eligible" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("fields", "warning"),
+    [
+        ({"op": "hc_combin"}, "'hc_combin', which is no op here"),
+        ({"bucket": {"M": 36}}, "sizes are powers of two"),
+        ({"tactics": {"test.second": "Wide"}}, "'Wide' is not one of test.second's; valid: wide"),
+        ({"winner": "test.secnd"}, "no such kernel here"),
+    ],
+)
+def test_a_slip_in_an_edited_plan_is_reported(tmp_path, caplog, fields, warning):
+    hal.load_plan(edited(tmp_path / "plan.json", **fields))
+    why()
+    assert warning in caplog.text
+
+
 def test_nothing_in_a_plan_is_imported(tmp_path, monkeypatch):
     (tmp_path / "planted.py").write_text("def run(): pass")
     monkeypatch.syspath_prepend(tmp_path)
