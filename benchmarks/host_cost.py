@@ -88,20 +88,30 @@ def many_shapes() -> None:
 
 
 _START = """
-import time, torch
+import importlib, sys, time, torch
 device = "cuda" if torch.cuda.is_available() else "cpu"
 tensors = [torch.ones(shape, device=device) for shape in ((4, 4, 4096), (24, 16384), 3, 24)]
 tensors[0] = tensors[0].bfloat16()
+for library in sys.argv[1:]:
+    importlib.import_module(library)
 start = time.perf_counter()
 import hal, ops
-chosen = hal.explain("mhc_pre", *tensors).eligible[0]
-print(time.perf_counter() - start, chosen.kernel)
+best = hal.explain("mhc_pre", *tensors).eligible[0]
+chosen = time.perf_counter()
+ops.mhc_pre(*tensors)
+libraries = [homes[0].partition(":")[0] for homes in best.declared.needs.values()]
+print(chosen - start, time.perf_counter() - start, best.kernel, *(n for n in libraries if "backends" not in n))
 """
 
 
 def warm_start() -> None:
-    runs = [subprocess.check_output([sys.executable, "-c", _START], text=True).split() for _ in range(4)]
-    print(f"warm start, from importing hal to choosing {runs[-1][1]}: {min(float(run[0]) for run in runs[1:]):.3f} s")
+    def start(*libraries: str) -> list[str]:
+        return subprocess.check_output([sys.executable, "-c", _START, *libraries], text=True).split()
+
+    kernel, *libraries = start()[2:]
+    runs = [start(*libraries) for _ in range(3)]
+    to_choice, to_result = (min(float(run[column]) for run in runs) for column in (0, 1))
+    print(f"warm start, from importing hal: {to_choice:.2f} s to choosing {kernel}, {to_result:.2f} s to its result")
 
 
 if __name__ == "__main__":

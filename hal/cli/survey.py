@@ -67,6 +67,15 @@ def _libraries(verdicts: dict[Kernel, Verdict], device: torch.device) -> dict[st
                 libraries[name]["fix"] = (
                     known.install if known and known.install else f"install a build of {name} for this machine"
                 )
+    others = {name for kernel in verdicts for name in kernel.libraries} - {*libraries, OWN_PACKAGE}
+    for name in sorted(filter(symbols.is_installed, others)):
+        reason = f"no kernel uses it on {platform_of(device).vendor}:{platform_of(device).arch}"
+        libraries[name] = {
+            "status": "unsupported",
+            "version": symbols.installed_version(name),
+            "reason": reason,
+            "fix": "",
+        }
     return libraries
 
 

@@ -2,13 +2,16 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
+import hal
+from backends.rocm import mla as rocm_mla
 from hal import discovery
 from hal.definition import registry
 from hal.platforms import parse_simulation
-from tests.support.helpers import ROOT, python, script, write_files
+from tests.support.helpers import ROOT, python, sample, script, write_files
 
 STANDINS = ROOT / "tests" / "standins"
 
@@ -261,3 +264,16 @@ def test_the_tuned_gemm_rounds_only_after_opting_in(platform):
         print([ops.gemm_bf16_fp32(ones, ones, lossy=lossy).unique().item() for lossy in (None, True)])
     """
     assert script(source, **machine(platform)) == [257.0, 256.0]
+
+
+@pytest.mark.lane("rocm")
+@pytest.mark.parametrize("max_splits", [1, 3])
+def test_aiter_is_held_to_max_splits(max_splits):
+    asked = {}
+    lib = SimpleNamespace(
+        platform=hal.Platform("rocm", "gfx942", cores=304), decode=lambda *_, **options: asked.update(options)
+    )
+    sample("mla_decode", B=2, tokens=64, max_splits=max_splits).pass_to(rocm_mla.decode, lib)
+    assert asked["num_kv_splits"] == max_splits
+    assert asked["num_kv_splits_indptr"].tolist() == [0, max_splits, 2 * max_splits]
+    assert discovery.find_kernel(registry["mla_decode"], "rocm.aiter").determinism == "none"

@@ -31,6 +31,11 @@ def test_report_json(command):
     assert "aiter-das" in report["libraries"]["aiter"]["fix"]
 
 
+def test_report_shows_an_installed_library_that_this_platform_does_not_use(command):
+    triton = json.loads(command("report --json").out)["libraries"]["triton"]
+    assert (triton["status"], triton["version"][:2]) == ("unsupported", "3.")
+
+
 def test_report_lists_every_op_and_checks_requirements(command):
     assert all(name in command("report --require reference").out for name in ops.names())
     assert (
