@@ -24,7 +24,7 @@ def _gemm_priority(platform: hal.Platform, a: Tensor, b: Tensor, **_: Any) -> in
 def _mla_priority(platform: hal.Platform, q: Tensor, *_: Tensor, **__: Any) -> int:
     """Ours reads the cache again for every 16 query rows, and FlashMLA for every 64."""
     rows = q.shape[1] * q.shape[2]
-    return 200 if len(q) * max(rows, 16) <= (768 if rows <= 16 else 256) else 95
+    return 200 if len(q) * max(rows, 16) <= (768 if rows <= 16 else 128) else 95
 
 
 # With more launches in flight, the others gain nothing or lose.
@@ -99,5 +99,6 @@ _cuda(
     "topk:plan",
     lambda scores, *_, **__: require((scores.shape[1] <= 2**30, "L of at most 2^30")),
     strided=("scores",),
+    tactics={f"blocks{blocks}": {"blocks": blocks} for blocks in (1, 2, 4, 8)},
     adapts_to_batch=False,
 )

@@ -17,7 +17,10 @@ class Tiling(NamedTuple):
 
 def plan(target: Target, scores: Tensor, seq_lens: Tensor, page_table: Tensor, *, k: int, page_size: int) -> Run:
     rows, longest = len(scores), min(scores.shape[1], page_table.shape[1] * page_size)
-    useful = clamp(min(target.platform.cores // rows, longest // 4096), 1, 8)
+    cores = target.platform.cores
+    # Clusters of 4 or 8 cannot fill every core, and only long rows repay the second wave that a full GPU then takes.
+    room = cores // rows if longest > 2**17 else max(cores * 3 // 4 // rows, min(cores // rows, 2))
+    useful = clamp(min(room, longest // 4096), 1, 8)
     blocks = 1 << (useful.bit_length() - 1)
     tiling = target.tiling(Tiling(blocks, in_flight=clamp(ceil_pow2(longest // (1024 * blocks)), 4, 16)))
     module = nvrtc.load(
