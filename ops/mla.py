@@ -90,7 +90,7 @@ def _traffic(call: Call) -> int:
 
 
 def _eager(q: Tensor, kv_cache: Tensor, page_table: Tensor, seq_lens: Tensor, **options: Any) -> Tensor:
-    keys = kv_cache[page_table.long()].flatten(1, 2).to(q.dtype)
+    keys = kv_cache[page_table[:, : len(kv_cache)].long()].flatten(1, 2).to(q.dtype)
     scores = (q.flatten(1, 2) @ keys.mT).float() * options["softmax_scale"]
     owned = torch.arange(keys.shape[1], device=q.device) < seq_lens[:, None, None]
     weights = scores.where(owned, -math.inf).softmax(2).to(q.dtype)

@@ -15,7 +15,7 @@ from hal.backend import REFERENCE
 from hal.cli import output, selectors
 from hal.comparison import error_of, expected_results
 from hal.definition import Call, Op, find_op, label
-from hal.errors import ArgumentError, describe, must_propagate
+from hal.errors import ArgumentError, describe, is_out_of_memory, must_propagate
 from hal.logs import plain
 from hal.plans import timing, tuner
 from hal.platforms import platform_of
@@ -72,7 +72,7 @@ def _measure(call: Call, case: Case, bandwidth: float, arguments: argparse.Names
         try:
             errors[name] = error_of(call, op.as_tuple(call.pass_to(function)), expected)
         except Exception as error:
-            if must_propagate(error):
+            if must_propagate(error) and not is_out_of_memory(error):  # Eager torch may need far more than a kernel.
                 raise
             problems[name] = f"raised {describe(error)}"
         else:

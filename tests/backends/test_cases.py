@@ -5,6 +5,7 @@ import torch
 
 import hal
 import ops
+from backends.portable.kernels.launch import Launch
 from hal.comparison import relative_error, same_bits
 from hal.definition import registry
 from tests.support.helpers import each_kernel, explain, run, sample
@@ -68,6 +69,19 @@ def test_mla_bits_do_not_depend_on_neighbours_or_the_tables_width(device):
                 alone = run(call.rows(slice(31, 32)))
                 for others in (0, 1, 7, 31):
                     assert same_bits((run(wide.rows(slice(31 - others, 32)))[-1:],), (alone,)), candidate.kernel
+
+
+@pytest.mark.parametrize("kernel", ["portable.triton", "portable.triton_invariant"])
+def test_a_wider_page_table_launches_no_more_programs(device, kernel, monkeypatch):
+    hal.prepare(["mla_decode"], device)
+    launched = []
+    monkeypatch.setattr(Launch, "__call__", lambda launch, *tensors: launched[-1].append(launch.programs))
+    with hal.policy(force={"mla_decode": kernel}):
+        for pages in (2**9, 2**14):
+            launched.append([])
+            run(sample("mla_decode", device, B=16, tokens=64, P=pages))
+    assert len(launched[0]) == 2
+    assert launched[0] == launched[1]
 
 
 def test_gemm_does_not_round(device):
