@@ -81,6 +81,9 @@ def _assess(kernel: Kernel, call: Call, device: torch.device, policy: Policy) ->
     reason = next(filter(None, reasons), None)
     if reason and not all(reasons):
         reason = f'under "batch" a kernel must take every batch size: {reason}'
+    if not reason and call not in judged and (refusal := kernel.refusal(platform, call)):
+        # If it takes these sizes laid out densely, it objects to the strides, and another kernel may serve.
+        reason = None if kernel.refusal(platform, call.op.build(call.case, META)) else refusal
     candidate.reason = reason or _layout_refusal(kernel, call)
     if candidate.reason:
         return candidate

@@ -79,6 +79,17 @@ def test_under_batch_a_refusal_of_one_size_is_an_error_not_another_kernel():
         ops.hc_combine(*combine_inputs(7))
 
 
+def test_under_batch_a_refusal_of_strides_leaves_the_next_kernel():
+    def accepts(platform, residual, pre):
+        return None if residual.stride(2) == 1 else "needs dense rows"
+
+    combine_backend(dense={"determinism": "batch", "accepts": accepts, "strided": {"residual"}})
+    residual, pre = combine_inputs()
+    with hal.policy(determinism="batch"):
+        assert hal.explain("hc_combine", residual, pre).chosen == "test.dense"
+        assert hal.explain("hc_combine", residual[..., ::2], pre).chosen == "reference"
+
+
 def test_a_lossy_kernel_runs_only_by_opt_in_and_then_comes_first():
     backend = hal.Backend("test", {"cpu"})
     backend.kernel("gemm_bf16_fp32", "rounds", lossy=True, priority=1)(lambda lib, a, b, lossy: (a @ b.T).float())
