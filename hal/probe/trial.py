@@ -23,7 +23,10 @@ def smallest_sample(op: Op, kernel: Kernel, platform: Platform, device: torch.de
 def _problem(kernel: Kernel, verdict: Verdict, case: Case, device: torch.device) -> str | None:
     call = registry[kernel.op].build(case, device)
     judge = Judge(call)
-    _, problem = judge(kernel, bind(kernel, symbols.load(kernel, verdict), platform_of(device), call))
+    run = bind(kernel, symbols.load(kernel, verdict), platform_of(device), call)
+    _, problem = judge(kernel, run)
+    if kernel.planned and not problem:  # A plan may take a shorter way from its second call on.
+        _, problem = judge(kernel, run)
     return problem and f"{problem} in its trial at {label(case)}"
 
 

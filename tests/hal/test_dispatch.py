@@ -108,6 +108,26 @@ def test_some_errors_are_not_hidden_by_a_fallback(error, fields):
     assert caught.value is error
 
 
+def test_a_planned_kernel_is_planned_once_a_layout_and_tried_twice():
+    backend, planned = hal.Backend("test", {"cpu"}), []
+
+    @backend.kernel("hc_combine", "right_once", planned=True, priority=200)
+    def right_once(lib, residual, pre):
+        factors = iter([1, 2])
+        return lambda *tensors: combine(*tensors) * next(factors)
+
+    @backend.kernel("hc_combine", "right", planned=True)
+    def right(lib, residual, pre):
+        planned.append(len(residual))
+        return combine
+
+    hal.register(backend)
+    for tokens in (5, 5, 6, 5):
+        ops.hc_combine(*combine_inputs(tokens))
+    assert planned[1:] == [5, 6]
+    assert "wrong answer" in reasons(hal.explain("hc_combine", *combine_inputs()))["test.right_once"]
+
+
 def test_zero_rows_reach_no_kernel():
     calls = combine_backend(only={})
     assert ops.hc_combine(*combine_inputs(0)).shape == (0, 16)
