@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -22,15 +23,13 @@ _PACKAGES = {"rocm": "AMD's AITER", "hcu": "Hygon's fork of AITER", "asyncio": "
 
 def _which(aiter: ModuleType) -> str | None:
     """None where nothing tells; the trial then decides."""
-    try:
-        operations = importlib.import_module("aiter.ops")
-    except ModuleNotFoundError:
-        return (
-            "asyncio" if any(hasattr(aiter, name) for name in ("map_aiter", "join_aiters", "iter_to_aiter")) else None
-        )
+    parts = {*vars(aiter), *(module.name for module in pkgutil.iter_modules(getattr(aiter, "__path__", ())))}
+    if not parts & {"ops", "mla", "tuned_gemm", "gemm_a16w16_asm", "top_k_per_row_decode"}:
+        return "asyncio"
     parameters: Any = ()
     with contextlib.suppress(ImportError, AttributeError, ValueError):
         parameters = inspect.signature(importlib.import_module("aiter.ops.mhc").mhc_pre).parameters
+    operations = getattr(aiter, "ops", None)
     if "use_tf32" in parameters or hasattr(operations, "moe_c_op") or "das" in getattr(aiter, "__version__", ""):
         return "hcu"
     return "rocm" if "norm_weight" in parameters or hasattr(aiter, "mla") else None

@@ -32,7 +32,13 @@ def machine(platform, *variants, installed=True, **variables):
         STANDINS / "common",
         *[STANDINS / vendor] * installed,
     ]
-    return {"path": folders, "HAL_SIMULATE": platform, "STANDIN_ARCH": arch, "TRITON_INTERPRET": "1", **variables}
+    return {
+        "path": [*folders, STANDINS / "hide"],
+        "HAL_SIMULATE": platform,
+        "STANDIN_ARCH": arch,
+        "TRITON_INTERPRET": "1",
+        **variables,
+    }
 
 
 @pytest.mark.parametrize(
@@ -68,7 +74,8 @@ for call in calls:
     assert_meets_contract(call)
 why = [explain(call) for call in calls]
 order = [[c.kernel for c in w.eligible] for w in why]
-print(json.dumps({{"order": order, "reasons": [reasons(w) for w in why], "modules": list(sys.modules)}}))
+modules = [name for name, module in sys.modules.items() if module is not None]
+print(json.dumps({{"order": order, "reasons": [reasons(w) for w in why], "modules": modules}}))
 """
 
 

@@ -1,0 +1,12 @@
+"""Hides the real vendor libraries that lie later on the path, so that a lane is the same on any machine."""
+
+import os
+import sys
+from importlib.machinery import PathFinder
+
+LIBRARIES = "aiter boltops deep_gemm flash_mla flashinfer lightop sgl_kernel tensorrt_llm trtllm_kernel"
+
+earlier = sys.path[: sys.path.index(os.path.dirname(__file__))]
+for name in [*LIBRARIES.split(), "transformer_engine_torch"]:
+    if PathFinder.find_spec(name, earlier) is None:
+        sys.modules[name] = None
