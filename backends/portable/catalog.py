@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import hal
@@ -10,6 +11,7 @@ from backends._common import require
 from backends._own import OwnKernel
 
 TRITON = hal.Library(install="pip install 'triton>=3.6' on NVIDIA; on ROCm and Hygon, the vendor's own build of it")
+_NARROW: tuple[set[torch.dtype], ...] = (set(), {torch.bfloat16}, {torch.float16})
 
 
 def _triton(op: str, plan: str, accepts: Callable[..., str | None] | None = None, **traits: Any) -> OwnKernel:
@@ -28,8 +30,13 @@ def _small_k(platform: hal.Platform, *_: Tensor, k: int, page_size: int) -> str 
     return require((k <= 2048, "k of at most 2048"))
 
 
-def _fits_on_chip(platform: hal.Platform, q: Tensor, *_: Tensor, v_dim: int, **__: Any) -> str | None:
-    return require((v_dim <= 512 and q.shape[3] <= 640, "v_dim of at most 512 and D of at most 640"))
+def _fits_on_chip(platform: hal.Platform, q: Tensor, kv_cache: Tensor, *_: Tensor, v_dim: int, **__: Any) -> str | None:
+    is_narrow = {tensor.dtype for tensor in (q, kv_cache) if tensor.element_size() > 1} in _NARROW
+    is_tight = platform.vendor == "nvidia" and platform.shared_memory < 128 * 1024
+    return require(
+        (v_dim <= 512 and q.shape[3] <= 640, "v_dim of at most 512 and D of at most 640"),
+        (is_narrow or not is_tight or q.shape[3] <= 256, "bf16, fp16 or fp8 to fit in this GPU's shared memory"),
+    )
 
 
 _GEMM_TACTICS = {f"splits{splits}": {"splits": splits} for splits in (1, 4, 16)}

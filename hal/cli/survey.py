@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from hal import discovery, policies
-from hal.backend import OWN_PACKAGE, Kernel
+from hal.backend import OWN_PACKAGE, Kernel, Library
 from hal.definition import Op
-from hal.platforms import platform_of
+from hal.platforms import Platform, platform_of
 from hal.probe import prober, symbols
 from hal.probe.verdict import Finding, Verdict
 from hal.version import __version__
@@ -44,57 +44,42 @@ def _finding(name: str, verdicts: dict[Kernel, Verdict]) -> Finding:
     return Finding("unverified", "not imported, since no kernel came to need it", symbols.installed_version(name))
 
 
-def _libraries(verdicts: dict[Kernel, Verdict], device: torch.device) -> dict[str, dict[str, str]]:
-    libraries = {"torch": {"status": "available", "version": str(torch.__version__), "reason": "", "fix": ""}}
+def _row(finding: Finding) -> dict[str, str]:
+    return {"status": finding.status, "version": finding.version, "reason": finding.reason, "fix": ""}
+
+
+def _libraries(verdicts: dict[Kernel, Verdict], platform: Platform) -> dict[str, dict[str, str]]:
+    libraries = {"torch": _row(Finding("available", version=str(torch.__version__)))}
     for kernel, verdict in verdicts.items():
-        if kernel.backend is None or kernel.unsupported_on(platform_of(device)):
+        if kernel.backend is None or kernel.unsupported_on(platform):
             continue
         for name in kernel.libraries:
             if name == OWN_PACKAGE:
                 continue
             if name not in libraries:
-                finding = _finding(name, verdicts)
-                libraries[name] = {
-                    "status": finding.status,
-                    "version": finding.version,
-                    "reason": finding.reason,
-                    "fix": "",
-                }
+                libraries[name] = _row(_finding(name, verdicts))
             # A library that imports may still lack a symbol, or code for this GPU.
             lets_down = verdict.status in ("absent", "broken") and list(verdict.libraries)[-1:] == [name]
             if libraries[name]["status"] in ("absent", "broken") or lets_down:
-                known = kernel.backend.libraries.get(name)
-                libraries[name]["fix"] = (
-                    known.install if known and known.install else f"install a build of {name} for this machine"
-                )
+                known = kernel.backend.libraries.get(name, Library())
+                libraries[name]["fix"] = known.install or f"install a build of {name} for this machine"
     others = {name for kernel in verdicts for name in kernel.libraries} - {*libraries, OWN_PACKAGE}
     for name in sorted(filter(symbols.is_installed, others)):
-        reason = f"no kernel uses it on {platform_of(device).vendor}:{platform_of(device).arch}"
-        libraries[name] = {
-            "status": "unsupported",
-            "version": symbols.installed_version(name),
-            "reason": reason,
-            "fix": "",
-        }
+        reason = f"no kernel uses it on {platform.vendor}:{platform.arch}"
+        libraries[name] = _row(Finding("unsupported", reason, symbols.installed_version(name)))
     return libraries
 
 
 def machine(verdicts: dict[Kernel, Verdict], device: torch.device) -> dict[str, Any]:
     """The part that the commands' JSON has in common."""
+    backends = {backend.name: {"status": "loaded", "reason": ""} for backend in discovery.backends()}
+    for name, reason in discovery.failures.items():
+        backends[f"{name} (another)" if name in backends else name] = {"status": "broken", "reason": reason}
     return {
         "schema": 1,
         "kernel_hal": __version__,
         "python": sys.version.split()[0],
         "platform": {**asdict(platform_of(device)), "device": str(device)},
-        "libraries": _libraries(verdicts, device),
-        "backends": {
-            **{backend.name: {"status": "loaded", "reason": ""} for backend in discovery.backends()},
-            **{
-                f"{name} (not loaded)" if name in {b.name for b in discovery.backends()} else name: {
-                    "status": "broken",
-                    "reason": reason,
-                }
-                for name, reason in discovery.failures.items()
-            },
-        },
+        "libraries": _libraries(verdicts, platform_of(device)),
+        "backends": backends,
     }
