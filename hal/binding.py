@@ -93,8 +93,9 @@ def bind(
     lib = SimpleNamespace(**{"platform": platform, "tactic": kernel.tactics.get(tactic or ""), **symbols})
     tensors = call.tensors
     repairs = {n: r for n, t in tensors.items() if n not in kernel.strided and (r := _repair_for(t))}
-    repaired = call.with_tensors({n: repair(tensors[n]) for n, repair in repairs.items()}) if repairs else call
-    run = _bind_plainly(kernel, lib, repaired, batch_invariant)
+    if kernel.planned:  # A plan looks at the tensors, so it must see them as the kernel will get them.
+        call = call.with_tensors({name: repair(tensors[name]) for name, repair in repairs.items()})
+    run = _bind_plainly(kernel, lib, call, batch_invariant)
     if repairs:
         run = _repairing(run, [repairs.get(name) for name in call.op.tensors])
     if call.device.type == "cuda" and torch.cuda.device_count() > 1:
