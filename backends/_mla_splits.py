@@ -1,10 +1,17 @@
-"""How far our MLA kernels may split a request, and how much workspace that takes."""
+"""How our MLA kernels multiply and split a request, and how much workspace that takes."""
 
+import torch
 from torch import Tensor
 
 from backends._planning import clamp
 
 _WORKSPACE_BYTES = 128 * 2**20
+
+
+def product_dtype(q: Tensor, kv_cache: Tensor) -> torch.dtype:
+    """The narrowest that holds both exactly."""
+    wide = {tensor.dtype for tensor in (q, kv_cache) if tensor.element_size() > 1} or {torch.float16}
+    return wide.pop() if len(wide) == 1 else torch.float32
 
 
 def longest_request(kv_cache: Tensor, page_table: Tensor) -> int:

@@ -85,6 +85,10 @@ class Op:
         assert arguments.device is not None
         return Call(self, values, arguments.case, arguments.device)
 
+    def checked_in_order(self, values: Sequence[Any]) -> "Call":
+        """Every argument by position, keywords too."""
+        return self.checked(dict(zip(self.signature.parameters, values, strict=True)))
+
     def build(self, case: Case, device: torch.device, seed: int = 0) -> "Call":
         """A call with random inputs. Options that the op's `build` does not name are passed on as given."""
         fields = self.case_defaults

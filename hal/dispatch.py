@@ -31,12 +31,9 @@ class Dispatcher:
         self.guarded: memo.BoundedDict[tuple[Run, Kernel, Callable[..., bool]]] = memo.choice_table()
         self.traced: Any = None
 
-    def _checked(self, values: tuple[Any, ...]) -> Call:
-        return self.op.checked(dict(zip(self.op.signature.parameters, values, strict=True)))
-
     def miss(self, hint: Hashable, key: Hashable, *values: Any) -> Any:
         """`key` is None for arguments that make none, which the check then names."""
-        call = self._checked(values)
+        call = self.op.checked_in_order(values)
         if any(isinstance(value, FakeTensor) for value in values):
             return self.op.as_result(self.op.as_tuple(self.traced(*values)))
         while True:
@@ -60,7 +57,7 @@ class Dispatcher:
 
     def recover(self, kernel: Kernel, error: Exception, *values: Any) -> Any:
         """Called while a remembered kernel's error is being handled."""
-        if not _set_aside(kernel, self._checked(values), policies.current(), error):
+        if not _set_aside(kernel, self.op.checked_in_order(values), policies.current(), error):
             raise error
         self.choices.clear()
         self.guarded.clear()

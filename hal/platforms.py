@@ -13,7 +13,6 @@ import torch
 from hal.errors import ArgumentError
 
 HYGON_ARCHS = frozenset({"gfx926", "gfx928", "gfx92a", "gfx936", "gfx938", "gfx946"})
-GPU_VENDORS = frozenset({"nvidia", "rocm", "hcu"})
 
 _KIB = 1024
 _SHARED_MEMORY = {"sm80": 163, "sm90": 227, "sm100": 227, "sm103": 227, "gfx950": 160}

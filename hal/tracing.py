@@ -37,19 +37,16 @@ def _differentiably(call: Call) -> Any:
 def register(op: Op, body: Callable[..., Any]) -> Any:
     """`body` is the eager dispatcher, taking every argument by position."""
 
-    def checked(values: tuple[Any, ...]) -> Call:
-        return op.checked(dict(zip(op.signature.parameters, values, strict=True)))
-
     def plainly(result: Any) -> Any:
         return tuple(result) if op.result_type else result
 
     def fake(*values: Any) -> Any:
-        return plainly(checked(values).pass_to(op.contract.allocate))
+        return plainly(op.checked_in_order(values).pass_to(op.contract.allocate))
 
     def with_autograd(*values: Any) -> Any:
         # Asked here, because below this key nothing is recorded and gradients would be silently wrong.
         if torch.is_grad_enabled() and any(isinstance(v, torch.Tensor) and v.requires_grad for v in values):
-            return plainly(_differentiably(checked(values)))
+            return plainly(_differentiably(op.checked_in_order(values)))
         with torch._C._AutoDispatchBelowAutograd():
             return overload(*values)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import ops
 from hal import discovery
-from hal.backend import OWN_PACKAGE, Kernel
+from hal.backend import OWN_PACKAGE, Kernel, library_of
 from hal.definition import registry
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "support.md"
@@ -13,9 +13,7 @@ BUILT_IN = ("nvidia", "rocm", "hcu", "portable")
 
 
 def _row(kernel: Kernel) -> str:
-    groups = (
-        dict.fromkeys(home.partition(":")[0].partition(".")[0] for home in homes) for homes in kernel.needs.values()
-    )
+    groups = (dict.fromkeys(map(library_of, homes)) for homes in kernel.needs.values())
     needs = dict.fromkeys(" or ".join(group) for group in groups if OWN_PACKAGE not in group)
     archs = ", ".join(sorted(kernel.archs, key=lambda arch: (len(arch), arch))) if kernel.archs else "any GPU"
     lossy = "for some sizes" if callable(kernel.lossy) else "yes" if kernel.lossy else ""

@@ -8,10 +8,10 @@ from torch import Tensor
 
 import hal
 from backends._common import require
+from backends._mla_splits import product_dtype
 from backends._own import OwnKernel
 
 TRITON = hal.Library(install="pip install 'triton>=3.6' on NVIDIA; on ROCm and Hygon, the vendor's own build of it")
-_NARROW: tuple[set[torch.dtype], ...] = (set(), {torch.bfloat16}, {torch.float16})
 
 
 def _triton(op: str, plan: str, accepts: Callable[..., str | None] | None = None, **traits: Any) -> OwnKernel:
@@ -31,7 +31,7 @@ def _small_k(platform: hal.Platform, *_: Tensor, k: int, page_size: int) -> str 
 
 
 def _fits_on_chip(platform: hal.Platform, q: Tensor, kv_cache: Tensor, *_: Tensor, v_dim: int, **__: Any) -> str | None:
-    is_narrow = {tensor.dtype for tensor in (q, kv_cache) if tensor.element_size() > 1} in _NARROW
+    is_narrow = product_dtype(q, kv_cache) != torch.float32
     is_tight = platform.vendor == "nvidia" and platform.shared_memory < 128 * 1024
     return require(
         (v_dim <= 512 and q.shape[3] <= 640, "v_dim of at most 512 and D of at most 640"),

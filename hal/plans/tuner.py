@@ -71,9 +71,10 @@ def qualify(call: Call, policy: Policy, with_tactics: bool = True) -> Field:
         for candidate in eligible:
             kernel = candidate.declared
             symbols = prober.load(kernel, platform, policy.disable)
+            if symbols is None:
+                continue
             tactics = kernel.tactics if with_tactics and not invariant else ()
-            for tactic in () if symbols is None else (None, *tactics):
-                assert symbols is not None
+            for tactic in (None, *tactics):
                 variant = kernel.id, tactic
                 try:
                     run = bind(kernel, symbols, platform, call, tactic, invariant)

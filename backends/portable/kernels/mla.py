@@ -12,13 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from backends._mla_splits import longest_request, most_splits_for, requests_at_a_time
+from backends._mla_splits import longest_request, most_splits_for, product_dtype, requests_at_a_time
 from backends._planning import Run, Target, allocator, cdiv, ceil_pow2, clamp
 from backends.portable.kernels.common import begin, bound, dot, rounded
 from backends.portable.kernels.fp8 import as_stored, decoded, encoding
 from backends.portable.kernels.launch import Launch
 from ops.mla import result_dtype
 
+_DOT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _REQUESTS_AT_A_TIME = tl.constexpr(256)
 _NOTHING = tl.constexpr(-1e30)  # Below every score, yet finite: the difference of two is no NaN.
 
@@ -202,12 +203,6 @@ def _tiling(target: Target, rows: int, row_bytes: int) -> Tiling:
     return Tiling(64, 64, 8, 2, 1, 1024)
 
 
-def _dot_type(q: Tensor, kv_cache: Tensor) -> tl.dtype:
-    """The narrowest that holds both exactly."""
-    wide = frozenset(tensor.dtype for tensor in (q, kv_cache) if tensor.element_size() > 1)
-    return tl.float16 if wide <= {torch.float16} else tl.bfloat16 if wide == {torch.bfloat16} else tl.float32
-
-
 def plan(
     target: Target,
     q: Tensor,
@@ -223,7 +218,7 @@ def plan(
     requests, queries, heads, depth = q.shape
     rows, page_size, platform = queries * heads, kv_cache.shape[1], target.platform
     longest = longest_request(kv_cache, page_table)
-    dot_type = _dot_type(q, kv_cache)
+    dot_type = _DOT_TYPES[product_dtype(q, kv_cache)]
     block_v = max(ceil_pow2(v_dim), 16)
     block_rest = max(ceil_pow2(depth - block_v), 16) if depth > block_v else 0
     tiling = target.tiling(_tiling(target, rows, (block_v + block_rest) * dot_type.primitive_bitwidth // 8))
