@@ -82,6 +82,11 @@ class Arguments:
             self.fail(name, f"a finite number{bound}", repr(value))
         self.case[name] = float(value)
 
+    def dtype(self, name: str, value: Any, allowed: Collection[torch.dtype]) -> None:
+        if not isinstance(value, torch.dtype) or value not in allowed:
+            self.fail(name, " or ".join(map(str, allowed)), repr(value))
+        self.case[name] = dtype_name(value)
+
     def flag(self, name: str, value: Any) -> None:
         if not isinstance(value, bool):
             self.fail(name, "True or False", repr(value))

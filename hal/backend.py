@@ -51,6 +51,7 @@ class Kernel:
     lossy: bool | Callable[..., bool] = False
     archs: frozenset[str] | None = None
     strided: frozenset[str] = frozenset()
+    extras: frozenset[str] = frozenset()
     priority: float | Callable[..., float] = 0
     tactics: Mapping[str, Any] = field(default_factory=dict)
     may_refuse: Sequence[Case] = ()
@@ -77,6 +78,9 @@ class Kernel:
 
     def refusal(self, platform: Platform, call: Call) -> str | None:
         """Why the kernel cannot take these arguments, or None."""
+        for name in call.extras:
+            if name not in self.extras:
+                return f"needs {name}=None"
         try:
             reason = call.pass_to(self.accepts, platform) if self.accepts else None
         except Exception as error:
@@ -131,6 +135,7 @@ class Backend:
         lossy: bool | Callable[..., bool] = False,
         archs: Collection[str] | None = None,
         strided: Collection[str] = (),
+        extras: Collection[str] = (),
         priority: float | Callable[..., float] | None = None,
         tactics: Mapping[str, Any] | None = None,
         may_refuse: Sequence[Case] = (),
@@ -162,6 +167,7 @@ class Backend:
                     lossy=lossy,
                     archs=None if archs is None else names_in(f"{kernel_id}: archs", archs),
                     strided=names_in(f"{kernel_id}: strided", strided),
+                    extras=names_in(f"{kernel_id}: extras", extras),
                     priority=self.priority if priority is None else priority,
                     tactics=dict(tactics or {}),
                     may_refuse=tuple(may_refuse),

@@ -33,9 +33,9 @@ def _repair_for(tensor: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] 
 
 
 @functools.cache
-def _applier(op: Op, takes_lib: bool) -> Callable[..., Run]:
+def _applier(op: Op, takes_lib: bool, extras: tuple[str, ...]) -> Callable[..., Run]:
     """Written out for the op's signature, since repacking *args would double a warm call's cost."""
-    passed = ["lib"] * takes_lib + [*op.positional, *(f"{name}={name}" for name in op.keywords)]
+    passed = ["lib"] * takes_lib + [*op.positional, *(f"{name}={name}" for name in op.keywords_with(extras))]
     return eval(
         f"lambda function, lib, {', '.join(op.options)}: lambda {', '.join(op.tensors)}: function({', '.join(passed)})"
     )
@@ -43,7 +43,8 @@ def _applier(op: Op, takes_lib: bool) -> Callable[..., Run]:
 
 def as_run(call: Call, function: Callable[..., Any], lib: SimpleNamespace | None = None) -> Run:
     """For a function of the op's arguments, after `lib` if there is one."""
-    return _applier(call.op, lib is not None)(function, lib, *(call.values[name] for name in call.op.options))
+    options = (call.values[name] for name in call.op.options)
+    return _applier(call.op, lib is not None, call.extras)(function, lib, *options)
 
 
 def _row_by_row(call: Call) -> Any:
@@ -77,7 +78,9 @@ def _bind_plainly(kernel: Kernel, lib: SimpleNamespace, call: Call, batch_invari
         return as_run(call, op.contract.allocate)
     if kernel.planned:
         with on_device(device):
-            return call.pass_to(kernel.function, lib)
+            run = call.pass_to(kernel.function, lib)
+        known = [index for index, name in enumerate(op.tensors) if name not in {*op.contract.extras} - kernel.extras]
+        return run if len(known) == len(op.tensors) else lambda *tensors: run(*[tensors[index] for index in known])
     return as_run(call, kernel.function, lib)
 
 

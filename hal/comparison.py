@@ -1,6 +1,7 @@
 """Judges a kernel's results against the reference computed in float64."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,12 +15,31 @@ from hal.platforms import platform_of, synchronize
 LOSSY_TOLERANCE = 1e-2
 
 
+def outcome_of(call: Call, action: Callable[[], Any]) -> Any:
+    """What the action returns. For an op that writes, what it makes of that operand, which is then put back."""
+    name = call.op.contract.writes
+    if name is None:
+        return action()
+    operand = call.values[name]
+    before = operand.clone()
+    try:
+        action()
+        return operand.clone(memory_format=torch.contiguous_format)
+    finally:
+        operand.copy_(before)
+
+
+def results_of(call: Call, action: Callable[[], Any]) -> Results:
+    outcome = outcome_of(call, action)
+    return tuple(outcome) if call.op.result_type else (outcome,)
+
+
 def expected_results(call: Call) -> Results:
     """References compute in their inputs' precision, and widen the large operands piece by piece."""
-    large = call.op.contract.large
-    wide = {n: t.double() for n, t in call.tensors.items() if t.is_floating_point() and n not in large}
+    kept = *call.op.contract.large, *call.op.contract.encodings
+    wide = {n: t.double() for n, t in call.tensors.items() if t.is_floating_point() and n not in kept}
     with torch.no_grad():
-        return call.op.as_tuple(run_reference(call.with_tensors(wide)))
+        return results_of(call, lambda: run_reference(call.with_tensors(wide)))
 
 
 def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
@@ -84,16 +104,17 @@ class Judge:
         """The error, and what is wrong, if anything."""
         call = self.call
         with torch.no_grad():
-            returned = call.pass_tensors_to(run)
+            returned = outcome_of(call, lambda: call.pass_tensors_to(run))
             synchronize(call.device)
             for name, before in self._before.items():
                 if not same_bits((call.values[name],), (before,)):
                     call.values[name].copy_(before)
                     return math.inf, f"changed its input {name}"
-        problem = _malformed(call, returned)
+        problem = None if call.op.contract.writes else _malformed(call, returned)
         if problem:
             return math.inf, problem
-        results, lossy = call.op.as_tuple(returned), kernel.is_lossy(platform_of(call.device), call)
+        results = tuple(returned) if call.op.result_type else (returned,)
+        lossy = kernel.is_lossy(platform_of(call.device), call)
         error = error_of(call, results, self.expected)
         if error == 0 and call.op.contract.canonical and kernel.determinism != "none" and not lossy:
             has_nan = any(tensor.isnan().any() for tensor in call.tensors.values())

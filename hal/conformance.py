@@ -9,9 +9,9 @@ import torch
 
 from hal.backend import Kernel
 from hal.binding import Run, bind
-from hal.comparison import Judge, same_bits
+from hal.comparison import Judge, results_of, same_bits
 from hal.definition import Call, Results, label, registry
-from hal.errors import describe
+from hal.errors import ArgumentError, describe
 from hal.platforms import platform_of
 from hal.probe import symbols
 from hal.probe.verdict import Verdict
@@ -45,36 +45,48 @@ class _Checks:
     def bound(self, call: Call, tactic: str | None = None, invariant: bool = False) -> Run:
         return bind(self.kernel, self.loaded, self.platform, call, tactic, invariant)
 
-    def results(self, call: Call, invariant: bool = False) -> Results:
-        return self.op.as_tuple(call.pass_tensors_to(self.bound(call, invariant=invariant)))
+    def results(self, call: Call, run: Run) -> Results:
+        return results_of(call, lambda: call.pass_tensors_to(run))
 
     def accurate(self, call: Call, tactic: str | None = None) -> str | None:
         return Judge(call)(self.kernel, self.bound(call, tactic))[1]
 
+    def takes(self, call: Call) -> bool:
+        try:
+            return not self.kernel.refusal(self.platform, self.op.checked(call.values))
+        except ArgumentError:  # A packed cache has a layout of its own.
+            return False
+
     def takes_any_strides(self, call: Call) -> str | None:
-        dense = set(self.op.contract.large) - self.kernel.strided
-        scattered = call.with_tensors({n: with_gaps(t) for n, t in call.tensors.items() if n not in dense})
-        return None if self.kernel.refusal(self.platform, scattered) else self.accurate(scattered)
+        large = set(self.op.contract.large)
+        for dense in (large - self.kernel.strided, large):
+            scattered = call.with_tensors({n: with_gaps(t) for n, t in call.tensors.items() if n not in dense})
+            if self.takes(scattered):
+                return self.accurate(scattered)
+        return None
 
     def repeats(self, call: Call) -> str | None:
         run = self.bound(call)
-        first = self.op.as_tuple(call.pass_tensors_to(run))
+        first = self.results(call, run)
         for number in range(2, _REPEATS.get(self.device.type, 3) + 1):
-            if not same_bits(first, self.op.as_tuple(call.pass_tensors_to(run))):
+            if not same_bits(first, self.results(call, run)):
                 return f'declares determinism "{self.kernel.determinism}", but run {number} gave other bits'
         return None
 
     def ignores_the_batch(self, call: Call) -> str | None:
-        count = call.row_count
-        together = self.results(call, invariant=True)
-        crowd = 300 if self.device.type == "cuda" else 20
-        selections = [[0], [count - 1], [count - 1 - row % count for row in range(crowd)]]
-        for rows in (torch.tensor(selection, device=self.device) for selection in selections):
+        count, contract = call.row_count, self.op.contract
+        together = self.results(call, self.bound(call, invariant=True))
+        if contract.writes:  # Writing some of the rows again must then change nothing.
+            call = call.with_tensors({contract.writes: together[0]})
+        crowd = [count - 1 - row % count for row in range(300 if self.device.type == "cuda" else 20)]
+        for selection in ([0], [count - 1], sorted(crowd) if contract.select else crowd):
+            rows = torch.tensor(selection, device=self.device)
             part = call.rows(rows)
             refusal = self.kernel.refusal(self.platform, part)
             if refusal:
                 return f'declares determinism "batch", but refuses a batch of {len(rows)}: {refusal}'
-            if not same_bits(self.results(part, invariant=True), tuple(result[rows] for result in together)):
+            expected = together if contract.writes else tuple(result[rows] for result in together)
+            if not same_bits(self.results(part, self.bound(part, invariant=True)), expected):
                 return f'declares determinism "batch", but a row has other bits among {len(rows)} than among {count}'
         return None
 

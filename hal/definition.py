@@ -24,7 +24,7 @@ class Contract:
 
     check: Callable[..., None]
     """Gets an `Arguments` first."""
-    allocate: Callable[..., Any]
+    allocate: Callable[..., Any] = lambda *args, **kwargs: None
     """Uninitialised results: for tracing, and for zero rows."""
     build: Callable[..., Built]
     """Gets an `Inputs` and a case's fields, all with defaults; returns (args, kwargs)."""
@@ -36,8 +36,16 @@ class Contract:
     """The first one counts rows."""
     per_row: tuple[str, ...] | Callable[..., tuple[str, ...]]
     """The arguments whose first dimension counts rows; empty where rows depend on each other."""
+    select: Callable[["Call", torch.Tensor], dict[str, Any]] | None = None
+    """Where other arguments say which row is which: gets some rows, ascending, and returns those arguments."""
     large: tuple[str, ...] = ()
     """Operands that are never copied."""
+    encodings: tuple[str, ...] = ()
+    """Operands whose dtype also says how to read or write packed bytes, so the yardstick gets them as they are."""
+    writes: str | None = None
+    """The operand that the op changes in place. It then returns None."""
+    extras: tuple[str, ...] = ()
+    """Optional tensors, last in the signature, that only the kernels which declare them know of."""
     error: Callable[["Call", Results, Results], float] | None = None
     """For results that relative L2 cannot judge. Gets the call, its results and the expected ones."""
     canonical: bool = False
@@ -63,11 +71,12 @@ class Op:
         self.signature = inspect.signature(reference)
         self.types = get_type_hints(reference)
         returned = self.types.pop("return")
-        self.result_type: Any = None if returned is torch.Tensor else returned
+        self.result_type: Any = None if returned in (torch.Tensor, type(None)) else returned
         parameters = self.signature.parameters
         self.keywords = tuple(name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY)
         self.positional = tuple(name for name in parameters if name not in self.keywords)
         self.tensors = tuple(n for n in parameters if torch.Tensor in (self.types[n], *get_args(self.types[n])))
+        self.optional = tuple(name for name in self.tensors if type(None) in get_args(self.types[name]))
         self.options = tuple(name for name in parameters if name not in self.tensors)
 
     def call(self, *args: Any, **kwargs: Any) -> "Call":
@@ -118,10 +127,13 @@ class Op:
         }
 
     def as_tuple(self, result: Any) -> Results:
-        return tuple(result) if self.result_type else (result,)
+        return () if self.contract.writes else tuple(result) if self.result_type else (result,)
 
     def as_result(self, results: Sequence[torch.Tensor]) -> Any:
-        return self.result_type(*results) if self.result_type else results[0]
+        return None if self.contract.writes else self.result_type(*results) if self.result_type else results[0]
+
+    def keywords_with(self, extras: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in self.keywords if name in extras or name not in self.contract.extras)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +147,8 @@ class Call:
 
     def pass_to(self, function: Callable[..., Any], *leading: Any) -> Any:
         values, op = self.values, self.op
-        return function(*leading, *(values[n] for n in op.positional), **{n: values[n] for n in op.keywords})
+        keywords = {name: values[name] for name in op.keywords_with(self.extras)}
+        return function(*leading, *(values[name] for name in op.positional), **keywords)
 
     def pass_tensors_to(self, function: Callable[..., Any]) -> Any:
         """Call a bound kernel, which knows the options already."""
@@ -144,6 +157,11 @@ class Call:
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: self.values[name] for name in self.op.tensors if self.values[name] is not None}
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """Those of the op's that were given. The others are passed to nobody."""
+        return tuple(name for name in self.op.contract.extras if self.values[name] is not None)
 
     def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> "Call":
         """The same call on other tensors of the same shapes; they are not checked."""
@@ -154,9 +172,10 @@ class Call:
         names = self.op.contract.per_row
         return {name: self.values[name] for name in (self.pass_to(names) if callable(names) else names)}
 
-    def rows(self, selection: slice | torch.Tensor) -> "Call":
+    def rows(self, selection: torch.Tensor) -> "Call":
+        select = self.op.contract.select
         chosen = {name: tensor[selection] for name, tensor in self.per_row.items()}
-        return self.op.checked({**self.values, **chosen})
+        return self.op.checked({**self.values, **chosen, **(select(self, selection) if select else {})})
 
     @property
     def row_count(self) -> int:

@@ -28,7 +28,8 @@ class Dispatcher:
     def __init__(self, op: Op) -> None:
         self.op = op
         self.choices: memo.BoundedDict[tuple[Run, Kernel]] = memo.choice_table()
-        self.guarded: memo.BoundedDict[tuple[Run, Kernel, Callable[..., bool]]] = memo.choice_table()
+        self.guarded: memo.BoundedDict[tuple[Any, ...]] = memo.choice_table()
+        """A choice, then its guards."""
         self.traced: Any = None
 
     def miss(self, hint: Hashable, key: Hashable, *values: Any) -> Any:
@@ -51,8 +52,8 @@ class Dispatcher:
                 continue
             if key is not None and may_remember:
                 memo.remember(self.choices, key, (run, kernel), generation)
-                if hint is not None and (guard := _guard_for(call)):
-                    memo.remember(self.guarded, hint, (run, kernel, guard), generation)
+                if hint is not None and (guards := _guards_for(call)):
+                    memo.remember(self.guarded, hint, (run, kernel, *guards), generation)
             return result
 
     def recover(self, kernel: Kernel, error: Exception, *values: Any) -> Any:
@@ -64,12 +65,18 @@ class Dispatcher:
         return self.miss(None, None, *values)
 
 
-def _guard_for(call: Call) -> Callable[..., bool] | None:
-    """Tells tensors of this call's types, shapes, strides, dtypes, devices and grad state from all others."""
-    tensors = call.tensors.values()
-    if not _HAS_TENSOR_GUARDS or any(tensor.data_ptr() % 16 for tensor in tensors):
-        return None
+def _guard_for(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """Tells tensors of these types, shapes, strides, dtypes, devices and grad state from all others."""
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def _guards_for(call: Call) -> list[Callable[..., bool] | None]:
+    """One for the required tensors, then one for each optional tensor."""
+    tensors, optional = call.tensors, call.op.optional
+    if not _HAS_TENSOR_GUARDS or any(tensor.data_ptr() % 16 for tensor in tensors.values()):
+        return []
+    required = _guard_for(*(tensor for name, tensor in tensors.items() if name not in optional))
+    return [required, *(_guard_for(tensors[name]) if name in tensors else None for name in optional)]
 
 
 def _choose(call: Call, policy: Policy) -> tuple[Kernel, dict[str, Any], str | None]:

@@ -17,14 +17,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Written out for each signature, since a key built by a generic loop costs twice as much. `key` covers all that
 # the argument check and eligibility depend on. `hint` is a cheap part of it: it finds the latest choice for
-# these sizes, whose guard then compares the rest in C.
+# these sizes, whose guards then compare the rest in C.
 _TEMPLATE = """\
 def {name}({parameters}):
 {prologue}
     try:
         hint = {hint}
         choice = guarded(hint)
-        if choice is None or not choice[2]({tensors}) or ({addresses}) & 15:
+        if choice is None or not choice[2]({required}) or ({addresses}) & 15{optional}:
             key = None if type({first}) is FakeTensor else (
                 scope(), deterministic(), grad_enabled() and ({any_gradient}), {traits}
             )
@@ -49,12 +49,18 @@ def _source(op: Op, gated: bool) -> str:
     traits, gradients = [], []
     for name in op.tensors:
         layout = f"{name}.shape, {name}.stride(), {name}.dtype, {name}.device, {name}.data_ptr() & 15"
-        is_optional = type(None) in get_args(op.types[name])
+        is_optional = name in op.optional
         traits.append(f"None if {name} is None else ({layout})" if is_optional else layout)
         gradients.append(f"{name} is not None and {name}.requires_grad" if is_optional else f"{name}.requires_grad")
     options = [f"{name}, type({name})" for name in op.options]  # The type, because 1 == 1.0 == True.
-    shapes = [f"{name}.shape" for name in dict.fromkeys((names[0], *op.contract.large))]
-    has_guard = not any(type(None) in get_args(op.types[name]) for name in op.tensors)  # It takes no None.
+    required = [name for name in op.tensors if name not in op.optional]
+    shapes = [f"{name}.shape" for name in required if name in (names[0], *op.contract.large)]
+    shapes += [f"{name} is None or {name}.shape" for name in op.optional]
+    # A guard takes no None, so each optional tensor has its own.
+    optional = (
+        f" or {name} is not None and (not choice[{index}]({name}) or {name}.data_ptr() & 15)"
+        for index, name in enumerate(op.optional, start=3)
+    )
 
     def wrapped(result: str) -> str:
         return f"new_tuple(Result, {result})" if op.result_type else result
@@ -75,9 +81,10 @@ def _source(op: Op, gated: bool) -> str:
         any_gradient=" or ".join(gradients),
         first=names[0],
         traits=", ".join(traits + options),
-        hint=", ".join(["scope(), deterministic(), grad_enabled()", *shapes, *options]) if has_guard else None,
-        tensors=", ".join(op.tensors),
-        addresses=" | ".join(f"{name}.data_ptr()" for name in op.tensors),
+        hint=", ".join(["scope(), deterministic(), grad_enabled()", *shapes, *options]),
+        required=", ".join(required),
+        addresses=" | ".join(f"{name}.data_ptr()" for name in required),
+        optional="".join(optional),
         values=values,
         run=wrapped(f"choice[0]({', '.join(op.tensors)})"),
     )
@@ -89,6 +96,7 @@ def _as_device(device: Any) -> torch.device | None:
 
 def _generate(op: Op, dispatcher: Dispatcher, gated: bool) -> Callable[..., Any]:
     namespace = {
+        "torch": torch,  # For a default that is a dtype.
         "FakeTensor": FakeTensor,
         "is_compiling": torch.compiler.is_compiling,
         "scope": policies.scope.get,

@@ -4,6 +4,8 @@ import torch
 
 from hal.errors import ArgumentError
 
+_VALUES_AT_A_TIME = 2**28  # All the experts' weights at once, in fp32, would not fit on many GPUs.
+
 
 def dtype_named(name: str | torch.dtype) -> torch.dtype:
     aliases = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
@@ -24,10 +26,10 @@ class Inputs:
     def normal(
         self, *shape: int, dtype: str | torch.dtype = torch.float32, mean: float = 0.0, std: float = 1.0
     ) -> torch.Tensor:
-        if not self.has_values:
-            return self.empty(*shape, dtype=dtype)
-        values = self.empty(*shape, dtype=torch.float32).normal_(mean, std, generator=self._generator)
-        return values.to(dtype_named(dtype))
+        values = self.empty(*shape, dtype=dtype)
+        for part in values.view(-1).split(_VALUES_AT_A_TIME) if self.has_values else ():
+            part.copy_(self.empty(len(part), dtype=torch.float32).normal_(mean, std, generator=self._generator))
+        return values
 
     def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0) -> torch.Tensor:
         values = self.empty(*shape, dtype=torch.float32)

@@ -13,7 +13,14 @@ from hal.errors import NoKernel
 from hal.logs import info_once
 
 _library = torch.library.Library("hal", "DEF")
-_SCHEMA_TYPES = {torch.Tensor: "Tensor", torch.device: "Device", int: "int", float: "float", bool: "bool"}
+_SCHEMA_TYPES = {
+    torch.Tensor: "Tensor",
+    torch.device: "Device",
+    torch.dtype: "ScalarType",
+    int: "int",
+    float: "float",
+    bool: "bool",
+}
 
 
 def _schema(op: Op) -> str:
@@ -21,9 +28,10 @@ def _schema(op: Op) -> str:
     parameters = []
     for name in op.signature.parameters:
         kinds = get_args(op.types[name]) or (op.types[name],)
-        parameters.append(f"{_SCHEMA_TYPES[kinds[0]]}{'?' * (type(None) in kinds)} {name}")
+        marks = "(a!)" * (name == op.contract.writes) + "?" * (type(None) in kinds)
+        parameters.append(f"{_SCHEMA_TYPES[kinds[0]]}{marks} {name}{'=None' * (name in op.contract.extras)}")
     results = f"({', '.join(['Tensor'] * len(op.result_type._fields))})" if op.result_type else "Tensor"
-    return f"{op.name}({', '.join(parameters)}) -> {results}"
+    return f"{op.name}({', '.join(parameters)}) -> {'()' if op.contract.writes else results}"
 
 
 def _differentiably(call: Call) -> Any:
@@ -40,18 +48,22 @@ def register(op: Op, body: Callable[..., Any]) -> Any:
     def plainly(result: Any) -> Any:
         return tuple(result) if op.result_type else result
 
+    def whole(values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """torch drops the last arguments where they equal their defaults."""
+        return values + (None,) * (len(op.signature.parameters) - len(values))
+
     def fake(*values: Any) -> Any:
-        return plainly(op.checked_in_order(values).pass_to(op.contract.allocate))
+        return plainly(op.checked_in_order(whole(values)).pass_to(op.contract.allocate))
 
     def with_autograd(*values: Any) -> Any:
         # Asked here, because below this key nothing is recorded and gradients would be silently wrong.
         if torch.is_grad_enabled() and any(isinstance(v, torch.Tensor) and v.requires_grad for v in values):
-            return plainly(_differentiably(op.checked_in_order(values)))
+            return plainly(_differentiably(op.checked_in_order(whole(values))))
         with torch._C._AutoDispatchBelowAutograd():
             return overload(*values)
 
     _library.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(op.name, lambda *values: plainly(body(*values)), "CompositeExplicitAutograd")
+    _library.impl(op.name, lambda *values: plainly(body(*whole(values))), "CompositeExplicitAutograd")
     _library.impl(op.name, with_autograd, "Autograd")
     torch.library.register_fake(f"hal::{op.name}", fake, lib=_library)
     overload = getattr(torch.ops.hal, op.name).default

@@ -9,7 +9,12 @@ from hal.entry import functions as _functions
 from hal.entry import result_types as _result_types
 
 if TYPE_CHECKING:  # At run time, these names come from the loop below.
+    from ops.activation import swiglu as swiglu
+    from ops.block_gemm import gemm_fp8_block as gemm_fp8_block
     from ops.gemm import gemm_bf16_fp32 as gemm_bf16_fp32
+    from ops.grouped import grouped_gemm as grouped_gemm
+    from ops.indexer import indexer_cache_write as indexer_cache_write
+    from ops.indexer import indexer_logits as indexer_logits
     from ops.markov import MarkovStep as MarkovStep
     from ops.markov import markov_greedy_step as markov_greedy_step
     from ops.mhc import MhcPostPre as MhcPostPre
@@ -20,6 +25,13 @@ if TYPE_CHECKING:  # At run time, these names come from the loop below.
     from ops.mhc import mhc_post_pre as mhc_post_pre
     from ops.mhc import mhc_pre as mhc_pre
     from ops.mla import mla_decode as mla_decode
+    from ops.norm import AddRmsNorm as AddRmsNorm
+    from ops.norm import add_rms_norm as add_rms_norm
+    from ops.norm import rms_norm as rms_norm
+    from ops.quant import QuantFp8 as QuantFp8
+    from ops.quant import quant_fp8 as quant_fp8
+    from ops.sparse import sparse_cache_write as sparse_cache_write
+    from ops.sparse import sparse_mla_decode as sparse_mla_decode
     from ops.splits import GroupedSplits as GroupedSplits
     from ops.splits import grouped_splits as grouped_splits
     from ops.topk import TopK as TopK

@@ -20,6 +20,11 @@ def fresh(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
+def narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A result in `dtype`, unless it is the yardstick."""
+    return fresh(tensor, tensor.dtype if tensor.dtype == torch.float64 else dtype)
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can look at the values without waiting for a device."""
     return tensor.is_cpu and not is_fake(tensor)

@@ -12,6 +12,7 @@ from hal.definition import Built, Call, Contract
 from hal.entry import define_op
 from hal.inputs import Inputs
 from ops._common import ACTIVATIONS, FLASH, FP8, PRO, fresh, widened
+from ops.norm import normalised
 
 
 class MhcPre(NamedTuple):
@@ -47,6 +48,8 @@ def _check(args: Arguments, *, residual: Tensor, **given: Any) -> None:
         args.number("hc_eps", given["hc_eps"], least=0)
     if "sinkhorn_iters" in given:
         args.integer("sinkhorn_iters", given["sinkhorn_iters"], least=1)
+    if given.get("norm_weight") is not None:
+        args.tensor("norm_weight", given["norm_weight"], "H", ACTIVATIONS, dtype_as="norm_dtype")
 
 
 def _build(
@@ -58,6 +61,7 @@ def _build(
     H: int = 4096,
     dtype: str = "bfloat16",
     pre_dtype: str = "float32",
+    norm_dtype: str | None = None,
 ) -> Built:
     mixes = n * (n + 2) if parts == 3 else n
     makers: dict[str, Callable[[], Tensor]] = {
@@ -70,7 +74,8 @@ def _build(
         "scale": lambda: make.uniform(parts, low=0.4, high=1.2),
         "base": lambda: make.normal(mixes, std=0.5),
     }
-    return tuple(makers[name]() for name in names), {}
+    tensors = tuple(makers[name]() for name in names)
+    return tensors, {"norm_weight": make.normal(H, dtype=norm_dtype, mean=1.0, std=0.3)} if norm_dtype else {}
 
 
 def _tolerance(call: Call) -> float:
@@ -94,6 +99,12 @@ _EDGE_CASES: list[Case] = [
     {"M": 130, "H": 256},
     {"M": 1100, "H": 4096},
 ]
+_NORMED_CASES: list[Case] = [
+    {"M": 3, "H": 64, "norm_dtype": "bfloat16"},
+    {"M": 2, "H": 37, "dtype": "float32", "norm_dtype": "float32"},
+    {"M": 2, "H": 4096, "norm_dtype": "bfloat16", "rms_eps": 0.25},
+    {"M": 300, "H": 7168, "norm_dtype": "float32"},
+]
 
 
 def _contract(
@@ -101,16 +112,21 @@ def _contract(
 ) -> Contract:
     names = arguments.split()
     options: Case = {"rms_eps": 0.25, "hc_eps": 0.05, **({"sinkhorn_iters": 2} if parts == 3 else {})}
+    norms: list[Case] = [{"norm_dtype": "bfloat16"}] if parts == 3 else []
     return Contract(
         check=_check,
         allocate=allocate,
         build=functools.partial(_build, names, parts),
         tolerance=_tolerance,
         samples=_SAMPLES,
-        edge_cases=[*_EDGE_CASES, *([{"M": 2, "H": 2048, **options}] if parts else [])],
+        edge_cases=[*_EDGE_CASES, *([{"M": 2, "H": 2048, **options}] if parts else []), *_NORMED_CASES * len(norms)],
+        extras=("norm_weight",) if norms else (),
         batch_dims=("M",),
         per_row=tuple(name for name in names if name not in ("weight", "scale", "base")),
-        models={FLASH: [{"M": 4096, "H": 4096}], PRO: [{"M": 4096, "H": 7168}]},
+        models={
+            model: [{"M": 4096, "H": hidden, **norm} for norm in ({}, *norms)]
+            for model, hidden in ((FLASH, 4096), (PRO, 7168))
+        },
         benchmarks=[{"M": tokens, "H": hidden} for tokens, hidden in rows],
     )
 
@@ -148,7 +164,14 @@ def _project(residual: Tensor, weight: Tensor, rms_eps: float) -> Tensor:
 
 
 def _pre(
-    residual: Tensor, weight: Tensor, scale: Tensor, base: Tensor, rms_eps: float, hc_eps: float, sinkhorn_iters: int
+    residual: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    rms_eps: float,
+    hc_eps: float,
+    sinkhorn_iters: int,
+    norm_weight: Tensor | None,
 ) -> MhcPre:
     n = residual.shape[1]
     cuts = [n, n, n * n]
@@ -159,7 +182,10 @@ def _pre(
     for _ in range(sinkhorn_iters - 1):
         comb = comb / (comb.sum(2, keepdim=True) + hc_eps)
         comb = comb / (comb.sum(1, keepdim=True) + hc_eps)
-    return MhcPre(_combine(residual, pre.sigmoid() + hc_eps), (2 * post.sigmoid()).contiguous(), comb.contiguous())
+    layer_input = _combine(residual, pre.sigmoid() + hc_eps)
+    if norm_weight is not None:
+        layer_input = normalised(layer_input, norm_weight, rms_eps)
+    return MhcPre(layer_input, (2 * post.sigmoid()).contiguous(), comb.contiguous())
 
 
 @define_op(_contract("residual pre", _allocate_combined, [(1, 7168), (1024, 7168), (16384, 7168)]))
@@ -184,9 +210,10 @@ def mhc_pre(
     rms_eps: float = 1e-6,
     hc_eps: float = 1e-6,
     sinkhorn_iters: int = 20,
+    norm_weight: Tensor | None = None,
 ) -> MhcPre:
-    """A layer's input, and the post and comb that mix its output back in."""
-    return _pre(residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters)
+    """A layer's input, through `rms_norm` if there is a norm_weight, and the gates that mix its output back in."""
+    return _pre(residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters, norm_weight)
 
 
 _SWEEP = [(tokens, hidden) for hidden in (4096, 7168) for tokens in (1, 16, 32, 36, 48, 64, 128, 1024, 4096)]
@@ -205,10 +232,12 @@ def mhc_post_pre(
     rms_eps: float = 1e-6,
     hc_eps: float = 1e-6,
     sinkhorn_iters: int = 20,
+    norm_weight: Tensor | None = None,
 ) -> MhcPostPre:
     """`mhc_post` of one layer, then `mhc_pre` of the next."""
     new_residual = _post(x, residual, post, comb)
-    return MhcPostPre(new_residual, *_pre(new_residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters))
+    following = _pre(new_residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters, norm_weight)
+    return MhcPostPre(new_residual, *following)
 
 
 @define_op(_contract("residual weight scale base", _allocate_combined, [(32, 4096), (1024, 4096)], parts=1))

@@ -1,6 +1,7 @@
 """Time every eligible kernel and torch eager, against the bandwidth floor."""
 
 import argparse
+import functools
 import importlib.util
 import math
 from dataclasses import asdict
@@ -13,7 +14,7 @@ from hal import binding, entry, lifecycle, policies, selection
 from hal.arguments import Case
 from hal.backend import REFERENCE
 from hal.cli import output, selectors
-from hal.comparison import error_of, expected_results
+from hal.comparison import error_of, expected_results, results_of
 from hal.definition import Call, Op, find_op, label
 from hal.errors import ArgumentError, describe, is_out_of_memory, must_propagate
 from hal.logs import plain
@@ -70,7 +71,7 @@ def _measure(call: Call, case: Case, bandwidth: float, arguments: argparse.Names
     expected = expected_results(call)
     for name, function in others.items():
         try:
-            errors[name] = error_of(call, op.as_tuple(call.pass_to(function)), expected)
+            errors[name] = error_of(call, results_of(call, functools.partial(call.pass_to, function)), expected)
         except Exception as error:
             if must_propagate(error) and not is_out_of_memory(error):  # Eager torch may need far more than a kernel.
                 raise

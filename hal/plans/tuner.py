@@ -102,6 +102,8 @@ def settle(timings: Mapping[K, Timing], incumbent: K, margin: float) -> K:
 
 def measure(call: Call, policy: Policy) -> Entry | None:
     """Time the call's kernels and put the result in the plan. None if no kernel is left."""
+    if call.op.contract.writes:  # A kernel on trial must not touch a live cache.
+        call = call.op.build(call.case, call.device)
     platform, host_time = platform_of(call.device), policy.tuning == "host"
     ranking = selection.rank(call, call.device, policy)
     entrants = qualify(call, policy)

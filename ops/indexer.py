@@ -1,0 +1,177 @@
+"""DeepSeek's indexer: scores of each query against a paged fp8 cache, and the op that fills that cache."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hal.arguments import Arguments, Case
+from hal.definition import Built, Call, Contract
+from hal.entry import define_op
+from hal.inputs import Inputs
+from ops import _pages
+from ops._common import FLASH, FP8, PRO, fresh, is_readable
+
+SCALE_BYTES = 4
+# Fixed, so that the reference's bits do not depend on the page table's width.
+_TOKENS_AT_A_TIME = 256
+
+
+def _check_cache(args: Arguments, k_cache: Tensor) -> None:
+    args.tensor("k_cache", k_cache, (..., "page_size", args.case["D"] + SCALE_BYTES), torch.uint8)
+    args.positive("k_cache", "page_size")
+    _pages.check_packed(args, "k_cache", k_cache)
+
+
+def _check(args: Arguments, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor) -> None:
+    args.tensor("q", q, "M heads D", FP8, dtype_as="dtype")
+    args.positive("q", "heads", "D")
+    args.tensor("weights", weights, "M heads", torch.float32)
+    _check_cache(args, k_cache)
+    args.tensor("page_table", page_table, "M P", torch.int32)
+    args.tensor("seq_lens", seq_lens, "M", torch.int32)
+
+
+def _allocate(q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor) -> Tensor:
+    return weights.new_empty(q.shape[0], page_table.shape[1] * k_cache.shape[1])
+
+
+def _make_cache(make: Inputs, pages: int, page_size: int, depth: int, dtype: str) -> Tensor:
+    keys, scales = make.normal(pages, page_size * depth, dtype=dtype), make.uniform(pages, page_size, low=0.1)
+    return torch.cat([keys.view(torch.uint8), scales.view(torch.uint8)], 1).view(pages, page_size, depth + SCALE_BYTES)
+
+
+def _build(
+    make: Inputs,
+    M: int = 1,
+    heads: int = 64,
+    D: int = 128,
+    page_size: int = 64,
+    tokens: int | None = None,
+    P: int | None = None,
+    dtype: str = "float8_e4m3fn",
+    ragged: bool = False,
+    prefill: bool = False,
+) -> Built:
+    """With `prefill` the rows are one request's last tokens, four to a key. Otherwise each has its own pages."""
+    if tokens is None:
+        tokens = 2048 if P is None else min(P * page_size, 2048)
+    used, requests = -(-tokens // max(page_size, 1)), 1 if prefill else M
+    k_cache = _make_cache(make, requests * used + 1, page_size, D, dtype)
+    page_table = make.empty(M, used if P is None else P, dtype=torch.int32).zero_()
+    page_table[:, :used] = 1 + make.permutation(requests, used)[:, : page_table.shape[1]]
+    seq_lens = make.integers(M, low=tokens // 2 if ragged else tokens, high=tokens)
+    if prefill:
+        seq_lens -= torch.arange(M - 1, -1, -1, device=make.device, dtype=torch.int32) // 4
+    if ragged and make.has_values:
+        unusual = seq_lens.new_tensor([0, 1, tokens + 9 * (P is None), -3])[: max(M - 1, 0)]
+        seq_lens[1 : 1 + len(unusual)] = unusual
+        unowned = torch.arange(page_table.shape[1], device=make.device) * page_size >= seq_lens[:, None]
+        k_cache[0] = 0xFF  # NaN as a scale.
+        page_table[unowned] = page_table.new_tensor([0, -7, 2**31 - 1])[page_table[unowned] % 3]
+    return (make.normal(M, heads, D, dtype=dtype), make.normal(M, heads), k_cache, page_table, seq_lens), {}
+
+
+def _traffic(call: Call) -> int:
+    q, k_cache, seq_lens = (call.values[name] for name in ("q", "k_cache", "seq_lens"))
+    keys = min(int(seq_lens.clamp(min=0).sum()) * k_cache.shape[2], k_cache.nbytes)
+    return q.nbytes + keys + call.pass_to(_allocate).nbytes
+
+
+_SMALL: Case = {"M": 3, "tokens": 200, "ragged": True}
+_FNUZ: Case = {"dtype": "float8_e4m3fnuz"}
+
+
+@define_op(
+    Contract(
+        check=_check,
+        allocate=_allocate,
+        build=_build,
+        tolerance=lambda call: 1e-3,
+        samples=[_SMALL, _SMALL | _FNUZ],
+        edge_cases=[
+            {"M": 0, "tokens": 64},
+            {"M": 2, "tokens": 0},
+            {"M": 5, "heads": 3, "D": 24, "page_size": 5, "tokens": 133, "ragged": True},
+            {"M": 5, "heads": 32, "tokens": 300, "ragged": True},
+            {"M": 1, "tokens": 100, "P": 40},
+            {"M": 33, "tokens": 9000, "ragged": True},
+            {"M": 4500, "tokens": 2048, "prefill": True},
+        ],
+        batch_dims=("M", "P"),
+        per_row=("q", "weights", "page_table", "seq_lens"),
+        large=("k_cache",),
+        encodings=("q",),
+        traffic=_traffic,
+        models={model: [{"M": 256, "tokens": tokens} for tokens in (2048, 32768)] for model in (FLASH, PRO)},
+        benchmarks=[
+            *({"M": rows, "tokens": tokens} for rows, tokens in ((1, 2048), (1, 65536), (32, 8192), (128, 16384))),
+            {"M": 4096, "tokens": 8192, "prefill": True},
+        ],
+    )
+)
+def indexer_logits(q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor) -> Tensor:
+    """For each key of a row, its scale times the sum over heads of weights * relu(q . key); -inf past the last."""
+    pages, page_size, _ = k_cache.shape
+    width = page_table.shape[1] * page_size
+    longest = width if pages and len(q) else 0
+    lengths = seq_lens.long().clamp(0, longest)[:, None]
+    if longest and (is_readable(lengths) or weights.dtype == torch.float64):  # The yardstick may wait for the GPU.
+        longest = int(lengths.max())
+    rows, (values, scales) = fresh(q, weights.dtype), _pages.packed_parts(k_cache, q.shape[2])
+    out = weights.new_full((len(q), width), -math.inf)
+    for start in range(0, longest, _TOKENS_AT_A_TIME):
+        positions = torch.arange(start, start + _TOKENS_AT_A_TIME, device=q.device)
+        owned = positions < lengths
+        page = page_table[:, (positions // page_size).clamp(max=page_table.shape[1] - 1)].where(owned, 0).long()
+        keys = values[page, positions % page_size].view(q.dtype).to(rows.dtype).where(owned[..., None], 0)
+        factors = scales[page, positions % page_size].view(torch.float32)[..., 0].where(owned, 0)
+        scores = ((rows @ keys.mT).relu() * weights[..., None]).sum(1) * factors
+        out[:, start : start + _TOKENS_AT_A_TIME] = scores.where(owned, -math.inf)[:, : width - start]
+    return out
+
+
+def _check_write(args: Arguments, keys: Tensor, scales: Tensor, k_cache: Tensor, slots: Tensor) -> None:
+    args.tensor("keys", keys, "M D", FP8, dtype_as="dtype")
+    args.positive("keys", "D")
+    args.tensor("scales", scales, ("M", 1), torch.float32)
+    _check_cache(args, k_cache)
+    args.tensor("slots", slots, "M", (torch.int32, torch.int64), dtype_as="slot_dtype")
+
+
+def _build_write(
+    make: Inputs, M: int = 1, D: int = 128, page_size: int = 64, dtype: str = "float8_e4m3fn", slot_dtype: str = "int32"
+) -> Built:
+    pages = -(-M // max(page_size, 1)) + 1
+    keys, scales = make.normal(M, D, dtype=dtype), make.uniform(M, 1, low=0.1)
+    slots = _pages.make_slots(make, M, pages, page_size, slot_dtype)
+    return (keys, scales, _make_cache(make, pages, page_size, D, dtype), slots), {}
+
+
+def _write(keys: Tensor, scales: Tensor, k_cache: Tensor, slots: Tensor) -> None:
+    rows = fresh(keys, keys.dtype), fresh(scales.detach(), torch.float32)
+    for part, source in zip(_pages.packed_parts(k_cache, keys.shape[1]), rows, strict=True):
+        _pages.write(part, slots, source.view(-1).view(torch.uint8).view(len(keys), part.shape[2]))
+
+
+@define_op(
+    Contract(
+        check=_check_write,
+        build=_build_write,
+        tolerance=lambda call: 0.0,
+        samples=[{"M": 5}],
+        edge_cases=[{"M": 0}, {"M": 70, "D": 24, "page_size": 5, "slot_dtype": "int64", **_FNUZ}, {"M": 3000}],
+        batch_dims=("M",),
+        per_row=("keys", "scales", "slots"),
+        large=("k_cache",),
+        writes="k_cache",
+        encodings=("keys",),
+        batch_invariant=_write,
+        traffic=_pages.bytes_written,
+        models={model: [{"M": 4096}] for model in (FLASH, PRO)},
+        benchmarks=[{"M": 32}, {"M": 2**20}],
+    )
+)
+def indexer_cache_write(keys: Tensor, scales: Tensor, k_cache: Tensor, slots: Tensor) -> None:
+    """Store fp8 keys [M, D] and their scales [M, 1], as `quant_fp8` gives them. A slot of -1 skips its row."""
+    _write(keys, scales, k_cache, slots)
