@@ -14,10 +14,10 @@ def attend(queries, keys, scale, causal, split_starts, probability_dtype):
     matrix product. That is what makes the result depend on where the splits fall.
     """
     query_count, heads, _ = queries.shape
-    length = len(keys)
+    length, value_dim = len(keys), min(keys.shape[1], VALUE_DIM)
     if length == 0:
         lse = torch.full((query_count, heads), -torch.inf, dtype=torch.float32)
-        return lse.new_zeros(query_count, heads, VALUE_DIM), lse
+        return lse.new_zeros(query_count, heads, value_dim), lse
     keys = keys.float()
     logits = queries.float() @ keys.T * scale
     if causal:
@@ -26,7 +26,7 @@ def attend(queries, keys, scale, causal, split_starts, probability_dtype):
 
     lse = logits.logsumexp(-1, keepdim=True)
     finite_lse = lse.nan_to_num(nan=torch.nan, neginf=0.0)
-    out = logits.new_zeros(query_count, heads, VALUE_DIM)
+    out = logits.new_zeros(query_count, heads, value_dim)
     for start, stop in itertools.pairwise([*split_starts, length]):
         split_logits = logits[..., start:stop]
         peak = split_logits.amax(-1, keepdim=True)

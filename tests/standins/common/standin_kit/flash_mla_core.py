@@ -1,4 +1,4 @@
-"""FlashMLA's dense decode, which DeepSeek's and Hygon's builds expose alike."""
+"""FlashMLA's decode entry and its dense kernel, which DeepSeek's and Hygon's builds expose alike."""
 
 import dataclasses
 
@@ -16,8 +16,10 @@ _REQUEST_OVERHEAD_PAGES = 5
 class FlashMLASchedMeta:
     have_initialized: bool = False
     config: tuple | None = None
-    # Per request: the length it had when the plan was made, and the first token of each split.
-    tile_scheduler_metadata: list | None = None
+    # Dense, per request: the length it had when the plan was made, and the first token of each split.
+    # Sparse: how many slots of each list a request had then.
+    tile_scheduler_metadata: list | torch.Tensor | None = None
+    num_splits: torch.Tensor | None = None
 
 
 def get_mla_metadata(*args, **kwargs):
@@ -58,7 +60,7 @@ def _check_dense(q, k_cache, block_table, cache_seqlens, head_dim_v):
     require_shape("block_table", block_table, (batch, block_table.shape[1]))
 
 
-def dense_decoder(multiprocessors, query_rows_per_block, compiled_head_dims):
+def decoder(multiprocessors, query_rows_per_block, compiled_head_dims, sparse_decode):
     """`flash_mla_with_kvcache` for one build. With no multiprocessors the build cannot run here."""
 
     def flash_mla_with_kvcache(
@@ -82,14 +84,21 @@ def dense_decoder(multiprocessors, query_rows_per_block, compiled_head_dims):
         meta = tile_scheduler_metadata
         require(isinstance(meta, FlashMLASchedMeta), "expected a FlashMLASchedMeta", AssertionError)
         require(num_splits is None, "num_splits must be None", AssertionError)
-        require(indices is None, "the stand-in has no sparse decode", NotImplementedError)
-        sparse_only = (attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length)
-        require(all(value is None for value in sparse_only), "sparse-only argument given", AssertionError)
         config = (*q.shape[:3], *k_cache.shape[1:3], causal, is_fp8_kvcache)
+        config += tuple(None if slots is None else slots.shape[-1] for slots in (indices, extra_indices_in_kvcache))
+        config += (None if extra_k_cache is None else extra_k_cache.shape[1],)
         require(meta.config in (None, config), "arguments are inconsistent with sched_meta", AssertionError)
         meta.have_initialized, meta.config = True, config
+        require(multiprocessors, "decode is not supported on this architecture")
+        scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
 
-        require(multiprocessors, "dense decode is not supported on this architecture")
+        extra = (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
+        if indices is not None:
+            require(not causal, "causal must be False when sparse attention is enabled", AssertionError)
+            require(head_dim_v == VALUE_DIM, "only head_size_v == 512 is supported")
+            return sparse_decode(q, (k_cache, indices, topk_length), extra, attn_sink, scale, is_fp8_kvcache, meta)
+        sparse_only = (attn_sink, topk_length, *extra)
+        require(all(value is None for value in sparse_only), "sparse-only argument given", AssertionError)
         _check_dense(q, k_cache, block_table, cache_seqlens, head_dim_v)
         batch, query_count, heads, head_dim = q.shape
         if head_dim not in compiled_head_dims:
@@ -105,7 +114,6 @@ def dense_decoder(multiprocessors, query_rows_per_block, compiled_head_dims):
             partitions = max(multiprocessors // kv_heads // query_blocks, 1)
             meta.tile_scheduler_metadata = _plan(cache_seqlens.tolist(), partitions)
 
-        scale = head_dim**-0.5 if softmax_scale is None else softmax_scale
         out = q.new_empty(batch, query_count, heads, VALUE_DIM)
         lse = torch.empty(batch, heads, query_count, dtype=torch.float32)
         for request, (length, split_starts) in enumerate(meta.tile_scheduler_metadata):

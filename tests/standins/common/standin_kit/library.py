@@ -19,6 +19,10 @@ def is_broken(library_name):
     return library_name in _listed_in("STANDIN_BROKEN")
 
 
+def is_newer(library_name):
+    return library_name in _listed_in("STANDIN_NEWER")
+
+
 def require(condition, message, error=RuntimeError):
     if not condition:
         raise error(message)

@@ -67,7 +67,3 @@ def pre_mapping(partials, residual, scale, base, scalars, mean_over=None):
     post = torch.sigmoid(mixes[:, post_columns] * scale[1] + base[post_columns]) * post_multiplier
     comb_logits = (mixes[:, comb_columns] * scale[2] + base[comb_columns]).view(tokens, streams, streams)
     return post.float(), _sinkhorn(comb_logits, sinkhorn_eps, sinkhorn_repeat).float(), layer_input
-
-
-def rms_norm(rows, weight, eps):
-    return rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps) * weight.float()

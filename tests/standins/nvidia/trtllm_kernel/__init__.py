@@ -4,6 +4,7 @@ import torch
 from standin_kit import mhc
 from standin_kit.library import Library, abort_unless, exit_with, is_broken, require, require_dtype
 from standin_kit.memory import overlap, vectors_at, view_at
+from standin_kit.rows import rms_norm
 
 if is_broken("trtllm_kernel"):
     # A wheel built for another torch binds lazily, so the loader ends the process instead of raising.
@@ -162,7 +163,7 @@ def mhc_fused_hc(
     scalars = (rms_eps, pre_eps, sinkhorn_eps, post_multiplier, sinkhorn_repeat)
     post, comb, combined = _pre_mapping(partials, next_residual, hc_scale, hc_base, scalars)
     if norm_weight is not None:
-        combined = mhc.rms_norm(combined, norm_weight.flatten(), norm_eps)
+        combined = rms_norm(combined, norm_weight.flatten(), norm_eps)
     for output, values in ((post_out, post), (comb_out, comb), (layer_input, combined)):
         _store(output, values, (*inputs, *partials, next_residual))
 

@@ -2,9 +2,9 @@
 
 import torch
 from standin_kit import aiter_core
-from standin_kit import mhc as maths
 from standin_kit.library import abort_unless, require_shape
 from standin_kit.memory import view_at
+from standin_kit.rows import rms_norm
 
 from .._library import ARCH, COMPUTE_UNITS, library
 
@@ -20,7 +20,7 @@ def _pre(residual, fn, hc_scale, hc_base, scalars, norm_weight, norm_eps):
     post, comb, layer_input = aiter_core.mhc_pre(residual, fn, hc_scale, hc_base, scalars, splits)
     if norm_weight is not None:
         abort_unless(hidden in (1280, 2560, 4096, 7168), "[AITER] no fused RMSNorm for this hidden_size")
-        layer_input = maths.rms_norm(layer_input, view_at(norm_weight, (hidden,), torch.bfloat16), norm_eps)
+        layer_input = rms_norm(layer_input, view_at(norm_weight, (hidden,), torch.bfloat16), norm_eps)
     return post, comb, layer_input.bfloat16()
 
 

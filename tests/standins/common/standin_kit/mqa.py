@@ -1,0 +1,29 @@
+"""The indexer's logits."""
+
+import torch
+
+from .library import abort_unless
+from .memory import row_start, unwritten
+
+
+def logits(query, weights, keys, scales):
+    """One query [heads, D] against keys [N, D]."""
+    return weights @ (query.float() @ keys.float().T * scales).relu()
+
+
+def paged_logits(query, weights, cache, block_table, row, length):
+    """`cache` is bytes [pages, page_size, 1, D + 4], each page all its keys and then all their scales."""
+    page_size, depth = cache.shape[1], query.shape[1]
+    abort_unless(length >= 0, "illegal memory access: negative length")
+    if length == 0:
+        return torch.empty(0)
+    pages = row_start(block_table, row, -(-length // page_size)).long()
+    abort_unless(((pages >= 0) & (pages < len(cache))).all(), "illegal memory access: page id")
+    keys, scales = cache[pages].flatten(1).split([page_size * depth, page_size * 4], dim=1)
+    keys, scales = keys.reshape(-1, depth).view(query.dtype), scales.flatten().view(torch.float32)
+    return logits(query, weights, keys[:length], scales[:length])
+
+
+def padded_output(rows, width, multiple=256):
+    """Unwritten logits, as a view of longer rows."""
+    return unwritten((rows, -(-width // multiple) * multiple))[:, :width]

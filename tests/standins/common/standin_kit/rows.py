@@ -1,0 +1,42 @@
+"""The maths of the kernels that work row by row, in fp32."""
+
+import torch
+
+from .memory import vectors_at
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def rms_norm(rows, weight, eps):
+    rows = rows.float()
+    return rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps) * weight.float()
+
+
+def add_rms_norm(rows, residual, weight, eps):
+    """(the norm, the sum). The norm is of the sum before its rounding."""
+    total = rows.float() + residual.float()
+    return rms_norm(total, weight, eps), total
+
+
+def dense_rows(tensor, dtype=None):
+    """For a kernel that counts the rows and assumes that they lie back to back."""
+    return vectors_at(tensor, (tensor.numel() // tensor.shape[-1], tensor.shape[-1]), dtype)
+
+
+def silu_and_mul_into(out, source, limit=None):
+    """Every size comes from `source`, so swapping the two overwrites a part of the real input."""
+    gate, up = dense_rows(source).float().chunk(2, dim=1)
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    vectors_at(out, gate.shape, source.dtype).copy_(gate * gate.sigmoid() * up)
+
+
+def group_quant(source, group_size, dtype, floor, power_of_two=False):
+    """(values like `source`, flat scales). Groups are cut from the flat memory, so one may straddle two rows."""
+    groups = vectors_at(source, (source.numel() // group_size, group_size)).float()
+    largest = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+    scales = groups.abs().amax(1, keepdim=True).clamp(min=floor) / largest
+    if power_of_two:  # The second floor is on the scale itself.
+        scales = scales.clamp(min=1e-10).log2().ceil().exp2()
+    values = (groups * scales.reciprocal()).clamp(-largest, largest)
+    return values.to(dtype).view(source.shape), scales.flatten()
