@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CPU_TORCH = "torch==2.13.0+cpu"
+DEV_EXTRAS = ("dev", "transformers")
 
 
 class Environment:
@@ -72,7 +73,8 @@ def set_up(environment: Environment, is_dev: bool) -> None:
         "import importlib.metadata as m; print(*m.requires('kernel-hal'), sep='\\n')"
     ).splitlines():
         requirement, _, marker = line.partition(";")
-        if not requirement.startswith("torch") and (not marker or (is_dev and "dev" in marker)):
+        is_for_dev = any(extra in marker for extra in DEV_EXTRAS)
+        if not requirement.startswith("torch") and (not marker or (is_dev and is_for_dev)):
             wanted.append(requirement.strip())
     environment.install(*wanted)
 

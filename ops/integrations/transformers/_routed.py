@@ -1,0 +1,41 @@
+"""What the routed modules have in common."""
+
+from typing import ClassVar
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+IMPLEMENTATION = "hal"
+"""Our name in transformers' attention, mask and experts registries."""
+
+
+class Routed(nn.Module):
+    """Comes before a stock class in the bases of the class that its instances are given.
+
+    A routed class changes only `forward` and keeps no state, so weights, hooks, copies and files stay as they were.
+    """
+
+    ops: ClassVar[tuple[str, ...]]
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether someone's hook or wrapper expects this module to be called, and may change what passes through."""
+    return bool(
+        module._forward_pre_hooks
+        or (module._forward_hooks and not all(map(_only_records, module._forward_hooks.values())))
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )
+
+
+def _only_records(hook: object) -> bool:
+    """transformers leaves these on the layers for good, after the first `output_hidden_states`."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def may_bypass(module: nn.Module, *classes: type) -> bool:
+    """Whether an op may do this module's work without calling it."""
+    return type(module) in classes and not is_watched(module)
