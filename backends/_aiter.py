@@ -84,8 +84,10 @@ def gemm_takes(platform: hal.Platform, a: Tensor, b: Tensor, **_: Any) -> str | 
     )
 
 
-def declare_common(declare: Callable[..., Any]) -> None:
-    declare("mhc_pre", "aiter", needs=PRE, accepts=pre_takes)(pre)
+def declare_post_and_head(declare: Callable[..., Any]) -> None:
     declare("mhc_post", "aiter", needs=POST, accepts=post_takes)(post)
     declare("hc_head", "aiter", needs=PRE, accepts=pre_takes)(head)
+
+
+def declare_tuned_gemm(declare: Callable[..., Any]) -> None:
     declare("gemm_bf16_fp32", "aiter_tuned", needs=TUNED_GEMM, accepts=gemm_takes, lossy=True)(tuned_gemm)

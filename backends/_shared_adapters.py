@@ -30,6 +30,28 @@ def blas_gemm(lib: SimpleNamespace, a: Tensor, b: Tensor, **_: Any) -> Tensor:
     return torch.mm(a, b.T, out_dtype=torch.float32)
 
 
+def block_gemm_takes(
+    platform: hal.Platform, a: Tensor, b: Tensor, out_dtype: torch.dtype, column_multiple: int
+) -> str | None:
+    columns, depth = b.shape
+    return require(
+        (a.dtype == b.dtype == platform.fp8_dtype, f"both operands in {platform.fp8_dtype}"),
+        (out_dtype.itemsize == 2, "a result in bf16 or fp16"),
+        (columns and columns % column_multiple == 0, f"N to be a positive multiple of {column_multiple}"),
+        (depth and depth % 128 == 0, "K to be a positive multiple of 128"),
+        (max(a.nbytes, b.nbytes, 2 * len(a) * columns) < 2**31, "matrices under 2 GiB"),
+    )
+
+
+def paged_logits_take(platform: hal.Platform, q: Tensor, k_cache: Tensor, page_table: Tensor) -> str | None:
+    return require(
+        (q.dtype == platform.fp8_dtype, f"q in {platform.fp8_dtype}"),
+        (q.shape[1] in (32, 64) and q.shape[2] == 128, "32 or 64 heads of 128"),
+        (len(k_cache) and page_table.shape[1], "at least one page"),
+        (max(q.nbytes, k_cache.nbytes, 4 * page_table.numel() * k_cache.shape[1]) < 2**31, "tensors under 2 GiB"),
+    )
+
+
 def paged_topk_takes(scores: Tensor, page_table: Tensor, page_size: int) -> str | None:
     return require(
         (scores.shape[1] and page_table.shape[1], "at least one score and one page a row"),

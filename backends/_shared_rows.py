@@ -1,6 +1,6 @@
 """Adapters for the norms, the activation and the quantiser, in the forms that more than one vendor offers."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,13 +52,15 @@ def half_as_wide(x: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
 
 
-def sgl_kernel_swiglu(lib: SimpleNamespace, x: Tensor, up: None, *, limit: None) -> Tensor:
+def swiglu_out_first(lib: SimpleNamespace, x: Tensor, up: None, *, limit: None) -> Tensor:
     out = half_as_wide(x)
     lib.silu_and_mul(out, x)
     return out
 
 
-SGL_KERNEL_SWIGLU_NEEDS = {"silu_and_mul": "sgl_kernel:torch.ops.sgl_kernel.silu_and_mul"}
+def declare_sgl_kernel_swiglu(declare: Callable[..., Any]) -> None:
+    needs = {"silu_and_mul": "sgl_kernel:torch.ops.sgl_kernel.silu_and_mul"}
+    declare("swiglu", "sgl_kernel", needs=needs, accepts=plain_swiglu_takes)(swiglu_out_first)
 
 
 def group_quant_takes(

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 import hal
 from backends._common import require
+from backends.rocm.registry import declare
 
 _MOST_SPLITS = 8  # Random NaN is reported upstream at 16.
 _MOST_TABLE_TOKENS = 2**22
@@ -65,6 +66,7 @@ def _token_list(page_table: Tensor, lengths: Tensor, page_size: int) -> tuple[Te
     return starts, (page_table[request, position // page_size] * page_size + position % page_size).where(is_listed, 0)
 
 
+@declare("mla_decode", "aiter", needs={"decode": "aiter.mla:mla_decode_fwd"}, accepts=takes)
 def decode(
     lib: SimpleNamespace,
     q: Tensor,

@@ -1,4 +1,4 @@
-"""FlashMLA's sparse decode over DeepSeek-V4's caches."""
+"""FlashMLA's sparse decode over DeepSeek-V4's packed cache, and its sparse prefill."""
 
 import torch
 
@@ -10,48 +10,43 @@ from .memory import is_vector_aligned
 _BYTE_DTYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 
 
-def check_sink(attn_sink, heads):
+def _check_sink(attn_sink, heads):
     if attn_sink is not None:
         require_dtype(torch.float32, attn_sink=attn_sink)
         require_contiguous(attn_sink=attn_sink)
         require_shape("attn_sink", attn_sink, (heads,))
 
 
-def _check_list(q, cache, indices, lengths, is_packed):
+def _check_list(q, cache, indices, lengths):
     require(cache is not None and indices is not None, "an extra cache and its indices go together")
-    require(cache.dtype in (_BYTE_DTYPES if is_packed else (torch.bfloat16,)), f"key cannot be {cache.dtype}")
-    width = sparse.PACKED_BYTES if is_packed else VALUE_DIM
-    require_shape("k_cache", cache, (*cache.shape[:2], 1, width))
+    require(cache.dtype in _BYTE_DTYPES, f"key cannot be {cache.dtype}")
+    require_shape("k_cache", cache, (*cache.shape[:2], 1, sparse.PACKED_BYTES))
     require(cache.stride(3) == indices.stride(-1) == 1, "the last dimension must be contiguous")
-    require(cache.stride(1) == width, "the whole block must be contiguous")
+    require(cache.stride(1) == sparse.PACKED_BYTES, "the whole block must be contiguous")
     require_dtype(torch.int32, indices=indices)
     require_shape("indices", indices, (*q.shape[:2], indices.shape[-1]))
     require(indices.shape[2] > 0 and indices.shape[2] % 64 == 0, "topk must be a positive multiple of 64")
-    abort_unless(cache.data_ptr() % 16 == 0 and cache.stride(0) * cache.element_size() % 16 == 0, "misaligned address")
+    abort_unless(cache.data_ptr() % 16 == 0 and cache.stride(0) % 16 == 0, "misaligned address")
     if lengths is not None:
         require_dtype(torch.int32, topk_length=lengths)
         require_shape("topk_length", lengths, (len(q),))
 
 
-def sparse_decoder(head_counts, check_bf16=None):
-    """For `flash_mla_core.decoder`. A build that also reads bf16 caches gives its checks for those."""
+def sparse_decoder(head_counts, bf16_error=AssertionError):
+    """For `flash_mla_core.decoder`. `bf16_error` is what a cache that is not packed raises."""
 
     def decode(q, main, extra, attn_sink, scale, is_fp8_kvcache, meta):
         lists = [main] if all(part is None for part in extra) else [main, extra]
-        is_packed = not (check_bf16 and main[0].dtype == torch.bfloat16)
-        require(is_fp8_kvcache == is_packed, f"is_fp8_kvcache must be {is_packed} for this cache", AssertionError)
+        require(is_fp8_kvcache, "is_fp8_kvcache must be True when sparse attention is enabled", bf16_error)
         require_dtype(torch.bfloat16, q=q)
         batch, query_count, heads, head_dim = q.shape
         require(head_dim != 576, "the stand-in has no V3.2 cache", NotImplementedError)
         require(head_dim == VALUE_DIM and q.numel() and q.stride(3) == 1, "q must be [b > 0, s_q, h_q, 512]")
         abort_unless(is_vector_aligned(q), "misaligned address")
-        if is_packed:
-            require(heads in head_counts, f"Unsupported h_q: {heads}")
-        else:
-            check_bf16(q, lists)
-        check_sink(attn_sink, heads)
+        require(heads in head_counts, f"Unsupported h_q: {heads}")
+        _check_sink(attn_sink, heads)
         for parts in lists:
-            _check_list(q, *parts, is_packed)
+            _check_list(q, *parts)
 
         if meta.tile_scheduler_metadata is None:
             counts = [torch.full((batch,), slots.shape[2]) if used is None else used for _, slots, used in lists]
@@ -69,3 +64,29 @@ def sparse_decoder(head_counts, check_bf16=None):
         return out, lse.transpose(1, 2)
 
     return decode
+
+
+def sparse_prefill(head_counts):
+    def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk_length=None):
+        require_dtype(torch.bfloat16, q=q, kv=kv)
+        require_dtype(torch.int32, indices=indices)
+        tokens, heads, head_dim = q.shape
+        require(head_dim in (512, 576) and d_v == 512, "Invalid d_qk or d_v")
+        require(heads in head_counts, f"Unsupported h_q: {heads}")
+        require_shape("kv", kv, (len(kv), 1, head_dim))
+        require_shape("indices", indices, (tokens, 1, indices.shape[-1]))
+        require(q.stride(2) == kv.stride(2) == indices.stride(2) == 1, "the last dimension must be contiguous")
+        require(indices.shape[2] > 0 and indices.shape[2] % 128 == 0, "topk must be a positive multiple of 128")
+        _check_sink(attn_sink, heads)
+        abort_unless(is_vector_aligned(q) and is_vector_aligned(kv), "misaligned address")
+
+        out, (peaks, lse) = q.new_empty(tokens, heads, d_v), torch.full((2, tokens, heads), -torch.inf)
+        for token, (slots,) in enumerate(indices):
+            slots = slots if topk_length is None else slots[: topk_length[token]]
+            keys = sparse.rows_in(kv, slots[(slots >= 0) & (slots < len(kv))])
+            out[token], lse[token] = sparse.attend_with_sink(q[token], keys, sm_scale, attn_sink)
+            if len(keys):
+                peaks[token] = (q[token].float() @ keys.T * sm_scale).amax(1)
+        return out, peaks, lse
+
+    return flash_mla_sparse_fwd

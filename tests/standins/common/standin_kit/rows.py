@@ -18,6 +18,11 @@ def add_rms_norm(rows, residual, weight, eps):
     return rms_norm(total, weight, eps), total
 
 
+def add_rms_norm_in_place(rows, residual, weight, eps):
+    for target, values in zip((rows, residual), add_rms_norm(rows, residual, weight, eps), strict=True):
+        target.copy_(values)
+
+
 def dense_rows(tensor, dtype=None):
     """For a kernel that counts the rows and assumes that they lie back to back."""
     return vectors_at(tensor, (tensor.numel() // tensor.shape[-1], tensor.shape[-1]), dtype)

@@ -1,9 +1,9 @@
-"""sgl-kernel's HIP top-k, built from the same source for AMD and Hygon."""
+"""sgl-kernel's HIP ops, built from the same source for AMD and Hygon."""
 
 import torch
 
-from . import topk
-from .library import require
+from . import rows, topk
+from .library import abort_unless, require
 
 _PARAMETERS = (
     "Tensor scores, Tensor seq_lens, Tensor page_table, Tensor(a!) page_indices, int page_size, Tensor(b!)? raw_indices"
@@ -37,3 +37,10 @@ def register_topk(library, arch):
         topk.transform_rows(scores, lengths, page_table, page_indices, page_size, raw_indices, select)
 
     return library.function(deepseek_v4_topk_transform_512)
+
+
+def register_activation(library):
+    @library.torch_op("sgl_kernel", "Tensor(a!) out, Tensor input")
+    def silu_and_mul(out, input):
+        abort_unless(input.shape[-1] * input.element_size() % 32 == 0, "misaligned address")
+        rows.silu_and_mul_into(out, input)

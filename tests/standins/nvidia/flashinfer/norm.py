@@ -31,9 +31,7 @@ def rmsnorm(input, weight, eps=1e-6, out=None, enable_pdl=None):
 
 @library.function
 def fused_add_rmsnorm(input, residual, weight, eps=1e-6, enable_pdl=None):
-    both = _rows_of(weight, (2,), input=input, residual=residual)
-    for target, values in zip(both, rows.add_rms_norm(*both, weight, eps), strict=True):
-        target.copy_(values)
+    rows.add_rms_norm_in_place(*_rows_of(weight, (2,), input=input, residual=residual), weight, eps)
 
 
 library.hide_missing(globals())

@@ -2,10 +2,10 @@
 
 from . import mla as mla
 from ._library import library as _library
-from .ops import gemm_op_a16w16, mhc, topk
+from .ops import activation, gemm_op_a8w8, gemm_op_a16w16, mhc, quant, rmsnorm, topk
 from .utility import dtypes as dtypes
 
 __version__ = "0.1.21"
-for _module in (gemm_op_a16w16, mhc, topk):
+for _module in (activation, gemm_op_a8w8, gemm_op_a16w16, mhc, quant, rmsnorm, topk):
     _library.reexport(globals(), _module)
-del gemm_op_a16w16, mhc, topk
+del activation, gemm_op_a8w8, gemm_op_a16w16, mhc, quant, rmsnorm, topk

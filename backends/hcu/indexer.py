@@ -1,0 +1,54 @@
+"""The indexer's scores, and the choice among them."""
+
+from types import SimpleNamespace
+
+from torch import Tensor
+
+import hal
+from backends import _shared_adapters as shared
+from backends._common import require
+from backends.hcu.registry import LIGHTOP_FIRST, declare, declare_for_bw, in_lightop
+
+
+def _logits_take(
+    platform: hal.Platform, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor
+) -> str | None:
+    return shared.paged_logits_take(platform, q, k_cache, page_table) or require(
+        (k_cache.shape[1] == 64, "pages of 64 tokens"),
+        (len(q) < 2**16, "fewer than 65536 rows, the most that its grid holds"),
+    )
+
+
+@declare_for_bw(
+    "indexer_logits",
+    "lightop",
+    needs={"logits": in_lightop("paged_mqa_logits", ".attention", ".gemmopt")},
+    accepts=_logits_take,
+    may_refuse=[{"heads": 32}],
+    priority=LIGHTOP_FIRST,
+)
+def logits(
+    lib: SimpleNamespace, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor
+) -> Tensor:
+    width = page_table.shape[1] * k_cache.shape[1]  # Whole pages, so it does not pad the rows.
+    lengths = seq_lens.clamp(0, width)
+    # No schedule: early builds that insist on one also launch on the default stream, and are better lost in the trial.
+    return lib.logits(q.unsqueeze(1), k_cache.unsqueeze(2), weights, lengths, page_table, None, width, True)
+
+
+def _topk_takes(
+    platform: hal.Platform, scores: Tensor, seq_lens: Tensor, page_table: Tensor, *, k: int, page_size: int
+) -> str | None:
+    return require((k in (512, 1024), "k of 512 or 1024")) or shared.paged_topk_takes(scores, page_table, page_size)
+
+
+declare(
+    "topk_transform",
+    "lightop",
+    needs={"topk": in_lightop("topk_transform_512", "", ".attention", ".fuse_topk_transform", ".op")},
+    accepts=_topk_takes,
+    may_refuse=[{"k": 1024}],
+    strided={"scores"},
+    priority=LIGHTOP_FIRST,
+)(shared.sglang_style_topk)
+shared.declare_sgl_kernel_topk(declare)

@@ -1,0 +1,57 @@
+"""The hyper-connection ops. Unlike Hygon's fork, AMD's AITER can fuse the norm that follows them."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hal
+from backends import _aiter
+from backends._common import composed, mhc_scalars, require
+from backends.rocm.registry import declare
+
+_NORMED_HIDDEN = (1280, 2560, 4096, 7168)
+_declare_with_norm = functools.partial(declare, extras={"norm_weight"}, may_refuse=[{"norm_dtype": "bfloat16"}])
+
+
+def _norm_takes(norm_weight: Tensor | None) -> str | None:
+    if norm_weight is None:
+        return None
+    return require(
+        (norm_weight.dtype == torch.bfloat16, "a bf16 norm_weight"),
+        (len(norm_weight) in _NORMED_HIDDEN, f"H among {list(_NORMED_HIDDEN)} with a norm_weight"),
+    )
+
+
+def _pre_takes(platform: hal.Platform, *tensors: Tensor, norm_weight: Tensor | None = None, **_: Any) -> str | None:
+    return _aiter.pre_takes(platform, *tensors) or _norm_takes(norm_weight)
+
+
+def _both_take(platform: hal.Platform, *tensors: Tensor, norm_weight: Tensor | None = None, **_: Any) -> str | None:
+    return _aiter.post_takes(platform, *tensors) or _norm_takes(norm_weight)
+
+
+def _call(function: Any, *tensors: Tensor, norm_weight: Tensor | None = None, **options: Any) -> Any:
+    # Earlier releases lack both keywords.
+    norm = {} if norm_weight is None else {"norm_weight": norm_weight, "norm_eps": options["rms_eps"]}
+    return function(*tensors, *mhc_scalars(**options), **norm)
+
+
+@_declare_with_norm("mhc_pre", "aiter", needs=_aiter.PRE, accepts=_pre_takes)
+def pre(lib: SimpleNamespace, *tensors: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    post, comb, layer_input = _call(lib.pre, *tensors, **options)
+    return layer_input, post.squeeze(2), comb
+
+
+@_declare_with_norm("mhc_post_pre", "aiter", needs={"fused": "aiter.ops.mhc:mhc_fused_post_pre"}, accepts=_both_take)
+def fused_post_pre(lib: SimpleNamespace, *tensors: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    post, comb, layer_input, new_residual = _call(lib.fused, *tensors, **options)
+    return new_residual, layer_input, post.squeeze(2), comb
+
+
+_declare_with_norm("mhc_post_pre", "aiter_composed", needs=_aiter.PRE | _aiter.POST, accepts=_both_take, priority=90)(
+    composed(_aiter.post, pre)
+)
+_aiter.declare_post_and_head(declare)

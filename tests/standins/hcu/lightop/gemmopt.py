@@ -1,0 +1,34 @@
+import torch
+from standin_kit import mqa
+from standin_kit.library import abort_unless, require, require_contiguous, require_dtype, require_shape
+
+from ._library import ARCH, library
+
+
+@library.function
+def paged_mqa_logits(
+    q, fused_kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, clean_logits=True
+):
+    batch, next_n, heads, depth = q.shape
+    require(next_n == 1 and schedule_meta is None, "the stand-in has one plain kernel", NotImplementedError)
+    require(ARCH in ("gfx936", "gfx938"), "Unsupported device configuration")
+    require(heads in (32, 64) and depth == 128, "unsupported head size")
+    require_dtype(torch.float8_e4m3fn, q=q)
+    require_dtype(torch.uint8, fused_kv_cache=fused_kv_cache)
+    require_dtype(torch.float32, weights=weights)
+    require_dtype(torch.int32, context_lens=context_lens, block_table=block_table)
+    require_contiguous(q=q, weights=weights, context_lens=context_lens)
+    require_shape("context_lens", context_lens, (batch,))  # DeepGEMM wants two dimensions.
+    require_shape("fused_kv_cache", fused_kv_cache, (len(fused_kv_cache), 64, 1, depth + 4))
+    require(fused_kv_cache.stride()[1:] == (depth + 4, depth + 4, 1), "a page must be contiguous")
+    abort_unless(max_context_len > 0, "invalid configuration argument: empty grid")
+    out = mqa.padded_output(batch, max_context_len, multiple=64)
+    if clean_logits:
+        out.fill_(-torch.inf)
+    for row, length in enumerate(context_lens.tolist()):
+        abort_unless(length <= max_context_len, "illegal memory access: a length past the logits")
+        out[row, :length] = mqa.paged_logits(q[row, 0], weights[row], fused_kv_cache, block_table, row, length)
+    return out
+
+
+library.hide_missing(globals())
