@@ -25,6 +25,7 @@ WITHOUT_CHOICES = {
     "head_dim": 512,
     "partial_rotary_factor": 0.125,
     "sliding_window": 128,
+    "index_head_dim": 128,
     "index_topk": 512,
     "num_experts_per_tok": 8,
 }
