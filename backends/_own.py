@@ -16,6 +16,7 @@ class OwnKernel:
     """With "plan", which takes a `Target` and the op's arguments, and perhaps "hooks" for that `Target`."""
     accepts: Callable[..., str | None] | None = None
     strided: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
     adapts_to_batch: bool = True
     """Whether the batch shapes its sums; then a second, batch-invariant kernel is declared as well."""
     tactics: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -30,7 +31,8 @@ def planner(invariant: bool) -> Callable[..., Run]:
 
 def declare(backend: hal.Backend, kernel: OwnKernel, name: str, priority: Any, **traits: Any) -> None:
     """`traits` are further keywords of `Backend.kernel`."""
-    traits |= {"needs": kernel.needs, "accepts": kernel.accepts, "strided": kernel.strided, "planned": True}
+    traits |= {"needs": kernel.needs, "accepts": kernel.accepts, "strided": kernel.strided, "extras": kernel.extras}
+    traits["planned"] = True
     level: Any = "run" if kernel.adapts_to_batch else "batch"
     backend.kernel(kernel.op, name, determinism=level, priority=priority, tactics=kernel.tactics, **traits)(
         planner(False)

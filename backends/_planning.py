@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hal import Platform
+from ops.grouped import result_dtype
 
 T = TypeVar("T")
 Run = Callable[..., Any]
@@ -63,12 +64,19 @@ def mhc_runner(residual: Tensor, partials: int, project: Run, finish: Run, has_g
     new_partials = allocator(device, torch.float32, tokens * partials)
 
     def run(
-        x: Tensor | None, residual: Tensor, post: Any, comb: Any, weight: Tensor, scale: Tensor, base: Tensor
+        x: Tensor | None,
+        residual: Tensor,
+        post: Any,
+        comb: Any,
+        weight: Tensor,
+        scale: Tensor,
+        base: Tensor,
+        norm_weight: Tensor | None = None,
     ) -> tuple[Any, ...]:
         partials, streams = new_partials(), residual if x is None else new_streams()
         project(x, residual, post, comb, weight, None if x is None else streams, partials)
         layer_input, post, comb = (new_input(), new_post(), new_comb()) if has_gates else (new_input(), None, None)
-        finish(partials, streams, scale, base, layer_input, post, comb)
+        finish(partials, streams, scale, base, norm_weight, layer_input, post, comb)
         return streams, layer_input, post, comb
 
     return run
@@ -83,6 +91,19 @@ def mhc_plans(plan: Callable[..., Run]) -> tuple[Callable[..., Run], ...]:
     def pre(target: Target, residual: Tensor, weight: Tensor, *_: Tensor, **options: Any) -> Run:
         run = plan(target, residual, weight, has_post=False, **options)
         results = slice(1, None) if "sinkhorn_iters" in options else 1
-        return lambda residual, weight, scale, base: run(None, residual, None, None, weight, scale, base)[results]
+        return lambda residual, *weights: run(None, residual, None, None, *weights)[results]
 
     return post_pre, pre
+
+
+def block_gemm_plans(plan: Callable[..., Run]) -> tuple[Callable[..., Run], ...]:
+    """The plans of `gemm_fp8_block` and `grouped_gemm`, from one of the latter that also takes None for offsets."""
+
+    def dense(target: Target, a: Tensor, a_scale: Tensor, b: Tensor, *_: Tensor, out_dtype: Any, **__: Any) -> Run:
+        run = plan(target, a, b[None], None, out_dtype)
+        return lambda a, a_scale, b, b_scale: run(a, b, None, a_scale, b_scale)
+
+    def grouped(target: Target, a: Tensor, b: Tensor, offsets: Tensor, *, out_dtype: Any, **_: Any) -> Run:
+        return plan(target, a, b, offsets, result_dtype(a, out_dtype))
+
+    return dense, grouped

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hal.arguments import Arguments
 from hal.definition import Call
-from hal.inputs import Inputs
+from hal.inputs import Inputs, dtype_named
 
 
 def check_packed(args: Arguments, name: str, cache: Tensor) -> None:
@@ -41,8 +41,9 @@ def write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
 
 
 def make_slots(make: Inputs, rows: int, pages: int, page_size: int, dtype: str) -> Tensor:
-    """Distinct ones to write to; of more than three, one is padding and one lies past the cache."""
-    slots = make.permutation(pages * page_size)[:rows].to(make.empty(dtype=dtype).dtype, copy=True)
+    """Shuffled pages filled in order. Of more than three slots, one is padding and one lies past the cache."""
+    slots = make.permutation(pages, 1) * page_size + torch.arange(page_size, device=make.device)
+    slots = slots.flatten()[pages * page_size - rows :].to(dtype_named(dtype), copy=True)
     if rows > 3:
         slots[0], slots[2] = -1, pages * page_size
     return slots

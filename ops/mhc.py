@@ -103,7 +103,7 @@ _NORMED_CASES: list[Case] = [
     {"M": 3, "H": 64, "norm_dtype": "bfloat16"},
     {"M": 2, "H": 37, "dtype": "float32", "norm_dtype": "float32"},
     {"M": 2, "H": 4096, "norm_dtype": "bfloat16", "rms_eps": 0.25},
-    {"M": 300, "H": 7168, "norm_dtype": "float32"},
+    {"M": 600, "H": 7168, "norm_dtype": "float32"},
 ]
 
 

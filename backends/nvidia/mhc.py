@@ -85,6 +85,7 @@ def _fused_hc(
     x: Tensor,
     residual: Tensor,
     *rest: Tensor,
+    norm_weight: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, ...]:
     """Always with an explicit tactic: the defaults raise or crash."""
@@ -94,8 +95,22 @@ def _fused_hc(
     counters = x.new_empty(tokens, dtype=torch.int32)
     workspace = _floats(x, splits, tokens, _MIXES), _floats(x, splits, tokens), counters
     outputs, tactic = (new_residual, post, comb, layer_input), (code, tile_n, splits, 512, 1)
-    lib.fused_hc(x, residual, *rest, *outputs, *workspace, tokens, hidden, n, *mhc_scalars(**options), *tactic)
+    norm = () if norm_weight is None else (norm_weight, options["rms_eps"])
+    lib.fused_hc(x, residual, *rest, *outputs, *workspace, tokens, hidden, n, *mhc_scalars(**options), *tactic, *norm)
     return new_residual, layer_input, post, comb
+
+
+def _fused_takes(platform: hal.Platform, *args: Tensor, norm_weight: Tensor | None = None, **_: Any) -> str | None:
+    is_bf16 = norm_weight is None or norm_weight.dtype == torch.bfloat16
+    return four_bf16_streams(args[1], 64) or require((is_bf16, "a bf16 norm_weight"))
+
+
+_FUSED: dict[str, Any] = {
+    "needs": _TRT_FUSED,
+    "accepts": _fused_takes,
+    "extras": {"norm_weight"},
+    "may_refuse": [{"norm_dtype": "bfloat16"}],
+}
 
 
 def _fused_priority(platform: hal.Platform, x: Tensor, *_: Tensor, **__: Any) -> int:
@@ -105,8 +120,7 @@ def _fused_priority(platform: hal.Platform, x: Tensor, *_: Tensor, **__: Any) ->
 @_declare(
     "mhc_post_pre",
     "trtllm_fused",
-    needs=_TRT_FUSED,
-    accepts=_takes(1, 64),
+    **_FUSED,
     determinism="run",
     priority=_fused_priority,
     tactics={f"tile{tile}_splits{splits}": (tile, splits) for tile, splits in ((1, 4), (2, 2), (3, 2), (4, 2), (6, 1))},
@@ -122,8 +136,7 @@ def _allinone_priority(platform: hal.Platform, x: Tensor, *_: Tensor, **__: Any)
 @_declare(
     "mhc_post_pre",
     "trtllm_allinone",
-    needs=_TRT_FUSED,
-    accepts=_takes(1, 64),
+    **_FUSED,
     priority=_allinone_priority,
     tactics={f"tile{tile}": tile for tile in (1, 2, 6, 12)},
 )

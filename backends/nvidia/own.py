@@ -10,8 +10,11 @@ import hal
 from backends._common import ON_HOPPER, four_bf16_streams, require
 from backends._own import OwnKernel, declare, planner
 from backends._shared_adapters import FLASH_MLA_NEEDS, flash_mla_takes
+from backends._shared_sparse import CACHES, packed_takes
+from backends.nvidia.attention import FLASH_MLA_HEADS
 from backends.nvidia.registry import backend
 from backends.portable import catalog
+from ops.grouped import result_dtype
 
 _ON_HOPPER: dict[str, Any] = {"archs": {"sm90"}, "verified": ON_HOPPER}
 _DEPENDENT_LAUNCH = "backends.nvidia.kernels.dependent_launch"
@@ -34,6 +37,16 @@ _DEPENDENT_LAUNCH_PRIORITIES: dict[str, Any] = {
     "gemm_bf16_fp32": _gemm_priority,
     "markov_greedy_step": 150,
     "grouped_splits": 150,
+    "rms_norm": 150,
+    "add_rms_norm": 150,
+    "swiglu": 150,
+    "quant_fp8": 150,
+    "gemm_fp8_block": lambda platform, a, *_, **__: 150 if len(a) <= 32 else 70,
+    "grouped_gemm": 90,
+    "indexer_logits": 150,
+    "indexer_cache_write": 150,
+    "sparse_mla_decode": 70,
+    "sparse_cache_write": 150,
 }
 
 for _kernel in catalog.KERNELS:
@@ -60,9 +73,46 @@ backend.kernel(
 )(planner(invariant=False))
 
 
-def _mhc_takes(residual: Tensor) -> str | None:
+def _sparse_takes(platform: hal.Platform, q: Tensor, *lists: Tensor | None, **options: Any) -> str | None:
+    # Our schedule takes more rows than FlashMLA's own.
+    refusal = packed_takes(FLASH_MLA_HEADS, platform, q[:1], *lists, **options)
+    return refusal or require((len(q) <= 16384, "at most 16384 rows"))
+
+
+backend.kernel(
+    "sparse_mla_decode",
+    "flash_mla_scheduled",
+    needs={**FLASH_MLA_NEEDS, "triton": "triton", "plan": "backends.nvidia.kernels.flash_mla_sparse:plan"},
+    accepts=_sparse_takes,
+    strided=CACHES,
+    determinism="run",
+    priority=110,
+    planned=True,
+    simulable=False,
+    **_ON_HOPPER,
+)(planner(invariant=False))
+
+
+def _mhc_takes(residual: Tensor, *_: Tensor, norm_weight: Tensor | None = None, **__: Any) -> str | None:
+    hidden = residual.shape[2]
     # Its offsets have 64 bits, so any number of tokens will do.
-    return four_bf16_streams(residual[:1]) or require((residual.shape[2] <= 2**20, "H of at most 2^20"))
+    return four_bf16_streams(residual[:1]) or require(
+        (hidden <= 2**20, "H of at most 2^20"),
+        (norm_weight is None or hidden <= 2**14, "H of at most 2^14 for a norm_weight"),
+        (norm_weight is None or norm_weight.dtype != torch.float16, "a bf16 or fp32 norm_weight"),
+    )
+
+
+def _grouped_takes(a: Tensor, b: Tensor, *_: Any, out_dtype: torch.dtype | None, **__: Any) -> str | None:
+    (groups, columns, depth), size, result = b.shape, b.element_size(), result_dtype(a, out_dtype)
+    is_aligned = b.data_ptr() % 16 == 0 and all(stride * size % 16 == 0 < stride for stride in b.stride()[:2])
+    return require(
+        (result != torch.float32, "a bf16 or fp16 result"),
+        (a.dtype == b.dtype and a.dtype in (result, torch.float8_e4m3fn), "operands of e4m3fn or the result's dtype"),
+        (b.numel() and columns % 8 == 0 and depth * size % 16 == 0, "rows of whole 16 bytes in b and the result"),
+        (b.stride(2) == 1 and is_aligned, "rows of b that are dense and 16-byte aligned"),
+        (groups <= 2047, "at most 2047 groups"),
+    )
 
 
 def _mla_takes(
@@ -90,9 +140,24 @@ def _cuda(op: str, plan: str, takes: Any, priority: Any = 200, **traits: Any) ->
 
 
 _MHC_TACTICS = {f"warps{warps}": {"warps": warps} for warps in (4, 8)}
-_cuda("mhc_post_pre", "mhc:plan_post_pre", lambda x, residual, *_, **__: _mhc_takes(residual), tactics=_MHC_TACTICS)
-_cuda("mhc_pre", "mhc:plan_pre", lambda residual, *_, **__: _mhc_takes(residual))
-_cuda("hc_head", "mhc:plan_pre", lambda residual, *_, **__: _mhc_takes(residual))
+_cuda(
+    "mhc_post_pre",
+    "mhc:plan_post_pre",
+    lambda x, *args, **options: _mhc_takes(*args, **options),
+    extras=catalog.NORM,
+    tactics=_MHC_TACTICS,
+)
+_cuda("mhc_pre", "mhc:plan_pre", _mhc_takes, extras=catalog.NORM)
+_cuda("hc_head", "mhc:plan_pre", _mhc_takes)
+_cuda("grouped_gemm", "grouped_gemm:plan_grouped", _grouped_takes, strided=("b",), adapts_to_batch=False)
+_cuda(
+    "gemm_fp8_block",
+    "grouped_gemm:plan_dense",
+    lambda a, a_scale, b, b_scale, **options: _grouped_takes(a, b[None], **options),
+    priority=80,
+    strided=("b",),
+    adapts_to_batch=False,
+)
 _cuda("mla_decode", "mla:plan", _mla_takes, _mla_priority, strided=("kv_cache",), adapts_to_batch=False)
 _cuda(
     "topk_transform",

@@ -21,6 +21,7 @@ backend = hal.Backend(
         ),
         "flashinfer": hal.Library("pip install 'flashinfer-python>=0.6.18'; it needs nvcc"),
         "flash_mla": hal.Library("pip install tokenspeed-flashmla (not flash-mla), built for this torch"),
+        "sgl_kernel": hal.Library("pip install sglang-kernel, built for this torch"),
         "transformer_engine_torch": hal.Library("pip install 'transformer-engine[pytorch]>=2.17'"),
     },
 )

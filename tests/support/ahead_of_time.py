@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import hal
-from backends.portable.kernels.launch import Launch
+from backends.portable.kernels.launch import Launch, as_stored
 from hal import discovery
 from hal.binding import bind
 from hal.definition import META, label, registry
@@ -35,7 +35,7 @@ _TYPES = {
 def _compile(launch, tensors, target):
     """Specialises as Triton's JIT does, since alignment decides how much shared memory a loop takes."""
     kernel = launch.kernel
-    values = {**dict(zip(kernel.arg_names, tensors, strict=False)), **launch.arguments}
+    values = {**dict(zip(kernel.arg_names, map(as_stored, tensors), strict=False)), **launch.arguments}
     signature, constants, attributes = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
         value = values[parameter.name]
@@ -69,7 +69,7 @@ _MHC = [{"M": 32}, {"M": 4096, "H": 7168}, {"M": 32, "n": 8, "dtype": "float32"}
 CASES = {
     "hc_combine": [{"M": 32}],
     "mhc_post": [{"M": 32}],
-    "mhc_pre": _MHC[:1],
+    "mhc_pre": [{"M": 32, "norm_dtype": "bfloat16"}],
     "mhc_post_pre": [*_MHC, {"M": 32, "dtype": "float32"}],
     "hc_head": _MHC[:1],
     "gemm_bf16_fp32": [{"M": rows} for rows in (1, 6, 128, 4096)],
@@ -82,6 +82,16 @@ CASES = {
         {"B": 4, "dtype": "float32"},
     ],
     "grouped_splits": [{}],
+    "rms_norm": [{"M": 32}],
+    "add_rms_norm": [{"M": 32, "H": 7168}],
+    "swiglu": [{"limit": 10.0}],
+    "quant_fp8": [{"M": 4096}],
+    "gemm_fp8_block": [{"M": 32}, {"M": 4096, "dtype": "float8_e4m3fnuz"}],
+    "grouped_gemm": [{"dtype": "float8_e4m3fn"}, {"M": 4096}, {"dtype": "float32"}],
+    "indexer_logits": [{}, {"dtype": "float8_e4m3fnuz"}],
+    "indexer_cache_write": [{}],
+    "sparse_mla_decode": [{"M": 4}, {"M": 256, "packed": False}, {"M": 4, "packed": False, "dtype": "float32"}],
+    "sparse_cache_write": [{}],
 }
 
 

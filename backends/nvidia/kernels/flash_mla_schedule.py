@@ -4,6 +4,7 @@ Requests lie on a line, each as a fixed cost and then its blocks of 64 tokens. T
 shares, so every part of the GPU can work out its own without the others.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,11 @@ from flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from torch import Tensor
 
 from backends._mla_splits import longest_request
-from backends._planning import Run, Target, allocator, cdiv, ceil_pow2
+from backends._planning import Run, Target, allocator, cdiv, ceil_pow2, clamp
 from backends.portable.kernels.common import begin
 from backends.portable.kernels.launch import Launch
 
-_COST = tl.constexpr(5)  # Of starting a request, in blocks.
+_COST = 5  # Of starting a request, in blocks.
 
 
 @triton.jit
@@ -25,19 +26,33 @@ def _of(request, values):
     return tl.sum(tl.where(tl.arange(0, values.shape[0]) == request, values, 0))
 
 
-@triton.jit(do_not_specialize=["requests", "longest"])
-def schedule(seq_lens, lengths, parts, splits_before, requests, longest, BLOCK: tl.constexpr, PROLOGUE: tl.constexpr):
+@triton.jit(do_not_specialize=["requests", "longest", "cost", "least_share"])
+def schedule(
+    seq_lens,  # None if every request is `longest`.
+    lengths,
+    parts,
+    splits_before,
+    requests,
+    longest,
+    cost,
+    least_share,  # More than the cost, so that no share is all cost.
+    BLOCK: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+):
     part, batch = tl.program_id(0), tl.arange(0, BLOCK)
     is_request = batch < requests
     begin(PROLOGUE)
-    length = tl.minimum(tl.maximum(tl.load(seq_lens + batch, is_request, other=0), 0), longest)
+    length = tl.where(is_request, longest, 0)
+    if seq_lens is not None:
+        length = tl.minimum(tl.maximum(tl.load(seq_lens + batch, is_request, other=0), 0), length)
     blocks = tl.maximum(tl.cdiv(length, 64), 1)
-    ends = tl.cumsum(tl.where(is_request, _COST + blocks, 0), 0)
+    ends = tl.cumsum(tl.where(is_request, cost + blocks, 0), 0)
     starts = ends - blocks
-    share = tl.maximum(tl.cdiv(tl.max(ends), tl.num_programs(0)), _COST + 1)  # So that none is all cost.
+    share = tl.maximum(tl.cdiv(tl.max(ends), tl.num_programs(0)), least_share)
     splits = tl.where(is_request, (ends - 1) // share - starts // share + 1, 0)
     if part == 0:
-        tl.store(lengths + batch, length, is_request)
+        if seq_lens is not None:
+            tl.store(lengths + batch, length, is_request)
         tl.store(splits_before + batch + 1, tl.cumsum(splits, 0), is_request)
         tl.store(splits_before, 0)
 
@@ -58,6 +73,26 @@ def schedule(seq_lens, lengths, parts, splits_before, requests, longest, BLOCK: 
         tl.store(parts + 8 * part + index, fields[index])
 
 
+def count_parts(target: Target, query_rows: int) -> int:
+    return max(target.platform.cores // cdiv(query_rows, 64), 1)  # FlashMLA checks this number.
+
+
+def scheduler(
+    target: Target, device: torch.device, requests: int, count: int, **line: int
+) -> Callable[[Tensor | None, Tensor | None], tuple[Tensor, Tensor]]:
+    """`line` holds the kernel's `longest`, `cost` and `least_share`."""
+    block = max(ceil_pow2(requests), 32)
+    launch = Launch(schedule, target, count, requests=requests, **line, BLOCK=block, num_warps=clamp(block // 256, 1, 32))
+    new_parts, new_splits = allocator(device, torch.int32, count, 8), allocator(device, torch.int32, requests + 1)
+
+    def run(seq_lens: Tensor | None, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+        parts, splits_before = new_parts(), new_splits()
+        launch(seq_lens, lengths, parts, splits_before)
+        return parts, splits_before
+
+    return run
+
+
 def plan(
     target: Target,
     q: Tensor,
@@ -70,19 +105,13 @@ def plan(
     **__: Any,
 ) -> Run:
     requests, queries, heads, _depth = q.shape
-    count = max(target.platform.cores // cdiv(queries * heads, 64), 1)  # FlashMLA checks this number.
-    block = max(ceil_pow2(requests), 32)
-    longest = longest_request(kv_cache, page_table)
-    launch = Launch(
-        schedule, target, count, requests=requests, longest=longest, BLOCK=block, num_warps=cdiv(block, 256)
-    )
-    new_lengths, new_splits = (allocator(q.device, torch.int32, size) for size in (requests, requests + 1))
-    new_parts = allocator(q.device, torch.int32, count, 8)
+    line = {"longest": longest_request(kv_cache, page_table), "cost": _COST, "least_share": _COST + 1}
+    new_schedule = scheduler(target, q.device, requests, count_parts(target, queries * heads), **line)
+    new_lengths = allocator(q.device, torch.int32, requests)
 
     def run(q: Tensor, kv_cache: Tensor, page_table: Tensor, seq_lens: Tensor, *_: None) -> Tensor:
         metadata, lengths = get_mla_metadata()[0], new_lengths()
-        metadata.tile_scheduler_metadata, metadata.num_splits = new_parts(), new_splits()
-        launch(seq_lens, lengths, metadata.tile_scheduler_metadata, metadata.num_splits)
+        metadata.tile_scheduler_metadata, metadata.num_splits = new_schedule(seq_lens, lengths)
         cache = kv_cache.unsqueeze(2)
         return flash_mla_with_kvcache(
             q, cache, page_table, lengths, v_dim, metadata, softmax_scale=softmax_scale, causal=True

@@ -1,7 +1,8 @@
 // mhc_pre, mhc_post_pre and hc_head for 4 bf16 streams on Hopper, in two dependent launches.
 // A token's arithmetic depends only on H and WARPS, never on the other tokens.
 //
-// Defined by the caller: H, MIXES (24, or 4 for the head), HAS_POST, WARPS, STAGES (tiles in flight), and
+// Defined by the caller: H, MIXES (24, or 4 for the head), HAS_POST, WARPS, STAGES (tiles in flight),
+// FINISH_THREADS, NORM_BYTES (of a norm weight, or 0; with one, a block of `finish` covers H), and
 // STAYS_IN_L2: whether the new streams can wait there for `finish`, provided that the inputs make room.
 
 #include "common.cuh"
@@ -10,7 +11,7 @@ constexpr int STREAMS = 4;
 constexpr int TILE = 8;  // Tokens in one matrix instruction.
 constexpr int SPLITS = (H + 32 * WARPS - 1) / (32 * WARPS);
 constexpr int MIX_TILES = (MIXES + 7) / 8;
-constexpr int FINISH_THREADS = 128, VECTORS = 4;
+constexpr int VECTORS = 4;
 
 // A row of partial sums. What the combine needs lies in its first 32 bytes.
 constexpr int WIDTH = 32, SQUARES = 4, POST = 8, COMB = 16;
@@ -204,11 +205,33 @@ __device__ void make_gates(const float* partials, const float* scale, const floa
   if (is_comb) comb[lane - COMB] = cell;
 }
 
+// Eight norm weights.
+struct Gains {
+  Eight bits[NORM_BYTES == 4 ? 2 : 1];
+  __device__ float at(int i) const {
+    if (NORM_BYTES == 4) return __uint_as_float(bits[i / 4].pair[i % 4]);
+    return i % 2 ? high(bits[0].pair[i / 2]) : low(bits[0].pair[i / 2]);
+  }
+};
+
+__device__ float sum_over_block(float value) {
+  __shared__ float by_warp[FINISH_THREADS / 32];
+  value = sum_of_four(sum_of_four(value, 1, 0.f), 4, 0.f);
+  value += __shfl_xor_sync(ALL_LANES, value, 16);
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  float sum = 0.f;
+#pragma unroll
+  for (int warp = 0; warp < FINISH_THREADS / 32; ++warp) sum += by_warp[warp];
+  return sum;
+}
+
 // A group of tokens gets its blocks for the gates, which take longest, then one for each piece of its combines.
 // The last tokens go first, since those are the ones that `project` left in the L2 cache.
-extern "C" __global__ void __launch_bounds__(FINISH_THREADS, 6)
-    finish(const float* partials, const Half* residual, const float* scale, const float* base, Half* layer_input,
-           float* post, float* comb, int tokens, int group_size, int sinkhorn_iters, float rms_eps, float hc_eps) {
+extern "C" __global__ void __launch_bounds__(FINISH_THREADS, (NORM_BYTES ? 512 : 768) / FINISH_THREADS)
+    finish(const float* partials, const Half* residual, const float* scale, const float* base, const Gains* norm_weight,
+           Half* layer_input, float* post, float* comb, int tokens, int group_size, int sinkhorn_iters, float rms_eps,
+           float hc_eps) {
   constexpr int GATE_TOKENS = FINISH_THREADS / 32, PIECE = FINISH_THREADS * 8 * VECTORS;
   constexpr int PIECES = (H + PIECE - 1) / PIECE;
   const unsigned gate_blocks = MIXES > 4 ? group_size / GATE_TOKENS : 0,
@@ -234,6 +257,11 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS, 6)
       streams[v][i] =
           load_for_the_last_time(residual + (token * STREAMS + i) * H + min(first_h + v * FINISH_THREADS * 8, H - 8));
 
+  Gains gains[VECTORS];
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v)
+    if (NORM_BYTES) gains[v] = norm_weight[min(first_h / 8 + v * FINISH_THREADS, H / 8 - 1)];
+
   // Each warp adds up the splits for itself: eight columns by four splits at a time.
   const int lane = threadIdx.x % 32;
   const float factor = scale[0], offset = base[lane % 4];
@@ -248,20 +276,24 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS, 6)
 #pragma unroll
   for (int i = 0; i < STREAMS; ++i) pre[i] = __shfl_sync(ALL_LANES, gate, i);
 
+  float combined[VECTORS][8] = {}, squares = 0.f;
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v)
+#pragma unroll
+    for (int c = 0; c < 8; ++c) {
+#pragma unroll
+      for (int i = 0; i < STREAMS; ++i)
+        combined[v][c] = fmaf(pre[i], (c % 2 ? high : low)(streams[v][i].pair[c / 2]), combined[v][c]);
+      if (first_h + v * FINISH_THREADS * 8 < H) squares = fmaf(combined[v][c], combined[v][c], squares);
+    }
+  const float inverse_rms = NORM_BYTES ? rsqrtf(sum_over_block(squares) * (1.f / H) + rms_eps) : 1.f;
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v) {
-    Eight combined;
+    auto value = [&](int c) { return NORM_BYTES ? combined[v][c] * inverse_rms * gains[v].at(c) : combined[v][c]; };
+    Eight packed;
 #pragma unroll
-    for (int p = 0; p < 4; ++p) {
-      float even = 0.f, odd = 0.f;
-#pragma unroll
-      for (int i = 0; i < STREAMS; ++i) {
-        even = fmaf(pre[i], low(streams[v][i].pair[p]), even);
-        odd = fmaf(pre[i], high(streams[v][i].pair[p]), odd);
-      }
-      combined.pair[p] = pack(even, odd);
-    }
+    for (int p = 0; p < 4; ++p) packed.pair[p] = pack(value(2 * p), value(2 * p + 1));
     const int h = first_h + v * FINISH_THREADS * 8;
-    if (h < H) *(Eight*)(layer_input + token * H + h) = combined;
+    if (h < H) *(Eight*)(layer_input + token * H + h) = packed;
   }
 }

@@ -8,7 +8,7 @@ from backends._planning import Run, Target, cdiv, mhc_plans, mhc_runner
 from backends.nvidia.kernels import nvrtc
 
 _TILE, _WIDTH, _STAGE_BYTES_A_WARP = 8, 32, 3200
-_FINISH_THREADS, _FINISH_TOKENS, _FINISH_PIECE = 128, 4, 4096
+_FINISH_WARPS, _FINISH_VALUES_A_WARP = 4, 1024
 _FITS_IN_L2 = 60 * 2**20
 
 
@@ -44,9 +44,11 @@ def _plan(
     rms_eps: float,
     hc_eps: float,
     sinkhorn_iters: int = 0,
+    norm_weight: Tensor | None = None,
 ) -> Run:
     tokens, _, hidden = residual.shape
     warps, stages, stays_in_l2, group = target.tiling(_tiling(target, residual))
+    finish_warps = _FINISH_WARPS if norm_weight is None else max(cdiv(hidden, _FINISH_VALUES_A_WARP), _FINISH_WARPS)
     module = nvrtc.load(
         "mhc.cu",
         residual.device,
@@ -55,6 +57,8 @@ def _plan(
         HAS_POST=has_post,
         WARPS=warps,
         STAGES=stages,
+        FINISH_THREADS=32 * finish_warps,
+        NORM_BYTES=0 if norm_weight is None else norm_weight.element_size(),
         STAYS_IN_L2=stays_in_l2 and has_post,
     )
     splits, has_gates = cdiv(hidden, 32 * warps), sinkhorn_iters > 0
@@ -62,11 +66,11 @@ def _plan(
     project = nvrtc.Launch(
         module, "project", blocks, 32 * warps, "i", tokens, shared=stages * warps * _STAGE_BYTES_A_WARP
     )
-    gate_blocks = cdiv(min(tokens, group), _FINISH_TOKENS)
-    group = gate_blocks * _FINISH_TOKENS
-    blocks = cdiv(tokens, group) * (has_gates * gate_blocks + group * cdiv(hidden, _FINISH_PIECE))
+    gate_blocks = cdiv(min(tokens, group), finish_warps)  # A warp makes one token's gates.
+    group = gate_blocks * finish_warps
+    blocks = cdiv(tokens, group) * (has_gates * gate_blocks + group * cdiv(hidden, finish_warps * _FINISH_VALUES_A_WARP))
     finish = nvrtc.Launch(
-        module, "finish", blocks, _FINISH_THREADS, "iiiff", tokens, group, sinkhorn_iters, rms_eps, hc_eps
+        module, "finish", blocks, 32 * finish_warps, "iiiff", tokens, group, sinkhorn_iters, rms_eps, hc_eps
     )
     return mhc_runner(residual, splits * _WIDTH, project, finish, has_gates)
 

@@ -8,6 +8,7 @@
 // HAS_DENSE_GROUPS: whether eight tokens in a row lie next to each other.
 
 #include "common.cuh"
+#include "ring.cuh"
 
 constexpr int D = 576, V = 512, ROWS = S * HEADS, ROW_BLOCKS = (ROWS + 15) / 16;
 constexpr int TILE = 64, STAGES = 3, WARPS = 8, TOKEN_BYTES = 2 * D;
@@ -23,7 +24,7 @@ struct __align__(128) Shared {
   Half weights[16][TILE + 8];
   float products[16][TILE + 8], decays[16];
   float2 fold_factors[16];
-  unsigned long long filled[STAGES], emptied[STAGES];
+  Barrier filled[STAGES], emptied[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -99,14 +100,7 @@ struct Batch {
   }
 };
 
-__device__ void await(unsigned long long* barrier, int parity) {
-  asm volatile(
-      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
-          shared_address(barrier)),
-      "r"(parity)
-      : "memory");
-}
-__device__ void copy_in(void* to, const void* from, int bytes, unsigned long long* barrier) {
+__device__ void copy_in(void* to, const void* from, int bytes, Barrier* barrier) {
 #define COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
   if (ROW_BLOCKS == 1)  // Nobody reads these keys again, so they must not push the partial results out of L2.
     asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;" COPY
@@ -120,15 +114,8 @@ __device__ void copy_in(void* to, const void* from, int bytes, unsigned long lon
 }
 __device__ void sync_consumers() { asm volatile("bar.sync 1, 256;" ::: "memory"); }
 
-struct Ring {
-  int stage = 0, parity = 0;
-  __device__ void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};
-
 // One warp feeds the ring, running ahead across items.
-__device__ void produce(Shared& shared, Ring& ring, const Item& item, const Half* kv_cache, const int* pages,
+__device__ void produce(Shared& shared, Ring<STAGES>& ring, const Item& item, const Half* kv_cache, const int* pages,
                         long long page_stride, long long token_stride) {
   const int lane = threadIdx.x % 32;
   // Past the end, the last token stands in: it gets no weight, and unlike a stranger's slot it is no NaN.
@@ -139,12 +126,9 @@ __device__ void produce(Shared& shared, Ring& ring, const Item& item, const Half
   for (int start = item.first; start < item.end; start += TILE, ring.advance()) {
     const Half *even = address(start + 2 * lane), *odd = address(start + 2 * lane + 1);
     char* to = shared.tiles[ring.stage] + group_offset(lane / 4) + lane % 4 * 2 * TOKEN_BYTES;
-    unsigned long long* filled = &shared.filled[ring.stage];
-    await(&shared.emptied[ring.stage], ring.parity ^ 1);
-    if (lane == 0)
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(filled)),
-                   "r"(TILE * TOKEN_BYTES)
-                   : "memory");
+    Barrier* filled = &shared.filled[ring.stage];
+    shared.emptied[ring.stage].await(ring.parity ^ 1);
+    if (lane == 0) filled->expect(TILE * TOKEN_BYTES);
     __syncwarp();
     if (!HAS_DENSE_GROUPS || start + lane / 4 * 8 + 8 > item.end) {
       copy_in(to, even, TOKEN_BYTES, filled);
@@ -158,7 +142,7 @@ __device__ void produce(Shared& shared, Ring& ring, const Item& item, const Half
 
 // For each tile: a pair of warps scores 16 tokens, each over half of D, with the queries in registers. Then
 // each warp does the softmax of two query rows, and mixes 64 of the value columns for all rows.
-__device__ void consume(Shared& shared, Ring& ring, const Item& item, const Half* q, float* partials,
+__device__ void consume(Shared& shared, Ring<STAGES>& ring, const Item& item, const Half* q, float* partials,
                         Softmax* softmaxes, float score_scale) {
   constexpr int STEPS = D / 64;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = lane / 4, quarter = lane % 4;
@@ -183,7 +167,7 @@ __device__ void consume(Shared& shared, Ring& ring, const Item& item, const Half
   float mixed[8][4] = {}, folded[8][4] = {}, peak = NOTHING, total = 0.f;
   Softmax run;
   for (int start = item.first, split_end = start + item.chunk; start < item.end; start += TILE, ring.advance()) {
-    await(&shared.filled[ring.stage], ring.parity);
+    shared.filled[ring.stage].await(ring.parity);
     const char* tile = shared.tiles[ring.stage];
     // Column c of the products is the token at place c / 8 of group c % 8.
     const char* keys = tile + group_offset(row) + warp / 2 * 2 * TOKEN_BYTES;
@@ -259,9 +243,7 @@ __device__ void consume(Shared& shared, Ring& ring, const Item& item, const Half
       }
     }
     __syncwarp();
-    if (lane == 0)
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&shared.emptied[ring.stage]))
-                   : "memory");
+    if (lane == 0) shared.emptied[ring.stage].arrive();
 
     if (start + TILE < min(split_end, item.end)) continue;
 #pragma unroll
@@ -296,16 +278,14 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   Shared& shared = memory[0];
   q += first_request * ROWS * D, page_table += first_request * table_width, seq_lens += first_request;
   if (threadIdx.x < STAGES) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&shared.filled[threadIdx.x])));
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&shared.emptied[threadIdx.x])),
-                 "n"(WARPS));
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    shared.filled[threadIdx.x].init(1);
+    shared.emptied[threadIdx.x].init(WARPS);
     prefetch(threadIdx.x ? page_table : seq_lens);
   }
   __syncthreads();
   wait_then_release();
   const Batch batch(seq_lens, requests, longest, slots_for_splits);
-  Ring ring;
+  Ring<STAGES> ring;
   if (threadIdx.x < 32 * WARPS) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     batch.for_each_item_of_this_block(

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 
-_HEADER = "common.cuh"
+_HEADERS = "common.cuh", "ring.cuh"
 _SCALAR_TYPES = {"i": ctypes.c_int, "q": ctypes.c_longlong, "f": ctypes.c_float}
 
 
-def _checked(status: Any, *results: Any) -> Any:
+def checked(status: Any, *results: Any) -> Any:
     if status:
         raise RuntimeError(f"CUDA call failed with {status.name}")
     return results[0] if results else None
@@ -30,16 +30,15 @@ def compile_source(name: str, **defines: int) -> bytes:
         "-default-device",
         *(f"-D{key}={int(value)}" for key, value in defines.items()),
     ]
-    program = _checked(
-        *nvrtc.nvrtcCreateProgram(_source(name), name.encode(), 1, [_source(_HEADER)], [_HEADER.encode()])
-    )
+    headers = [_source(header) for header in _HEADERS], [header.encode() for header in _HEADERS]
+    program = checked(*nvrtc.nvrtcCreateProgram(_source(name), name.encode(), len(_HEADERS), *headers))
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]:
-            log = bytes(_checked(*nvrtc.nvrtcGetProgramLogSize(program)))
+            log = bytes(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(f"NVRTC could not compile {name}: {log.decode(errors='replace')}")
-        binary = bytes(_checked(*nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(*nvrtc.nvrtcGetCUBIN(program, binary))
+        binary = bytes(checked(*nvrtc.nvrtcGetCUBINSize(program)))
+        checked(*nvrtc.nvrtcGetCUBIN(program, binary))
         return binary
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -50,9 +49,9 @@ class Module:
 
     def __init__(self, name: str, device: torch.device, **defines: int) -> None:
         self.device = device.index
-        self.context = _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(self.device))))
-        _checked(*driver.cuCtxSetCurrent(self.context))
-        self.handle = _checked(*driver.cuModuleLoadData(compile_source(name, **defines)))
+        self.context = checked(*driver.cuDevicePrimaryCtxRetain(checked(*driver.cuDeviceGet(self.device))))
+        checked(*driver.cuCtxSetCurrent(self.context))
+        self.handle = checked(*driver.cuModuleLoadData(compile_source(name, **defines)))
 
 
 # Never unloaded, since a captured graph may still run them.
@@ -60,7 +59,7 @@ load = functools.cache(Module)
 
 
 class Launch:
-    """A kernel with its grid and scalars. Its parameters are the tensors, then the scalars.
+    """A kernel with its grid and scalars. Its parameters are any tensor maps, the tensors, then the scalars.
 
     `types` has a letter for each scalar: i for int, q for long long, f for float.
     """
@@ -69,12 +68,12 @@ class Launch:
         self, module: Module, kernel: str, blocks: int, threads: int, types: str, *scalars: float, shared: int = 0
     ) -> None:
         self._module, self._shape = module, (blocks, threads, shared)
-        self._scalars = tuple(float(v) if kind == "f" else v for kind, v in zip(types, scalars, strict=True))
+        self._scalars = tuple(float(v) if kind == "f" else int(v) for kind, v in zip(types, scalars, strict=True))
         self._scalar_types = tuple(_SCALAR_TYPES[kind] for kind in types)
-        self._function = _checked(*driver.cuModuleGetFunction(module.handle, kernel.encode()))
+        self._function = checked(*driver.cuModuleGetFunction(module.handle, kernel.encode()))
         if shared:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(*driver.cuFuncSetAttribute(self._function, limit, shared))
+            checked(*driver.cuFuncSetAttribute(self._function, limit, shared))
         self._last: tuple[int | None, Any] = None, None
 
     def _config(self, stream: int) -> Any:
@@ -86,15 +85,16 @@ class Launch:
         config.hStream, config.attrs, config.numAttrs = driver.CUstream(stream), [attribute], 1
         return config
 
-    def __call__(self, *tensors: torch.Tensor | None) -> None:
+    def __call__(self, *tensors: torch.Tensor | None, maps: tuple[Any, ...] = ()) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._module.device)
         last_stream, config = self._last
         if stream != last_stream:
             config = self._config(stream)
             self._last = stream, config
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        parameters = (*pointers, *self._scalars), (ctypes.c_void_p,) * len(pointers) + self._scalar_types
+        types = (None,) * len(maps) + (ctypes.c_void_p,) * len(pointers) + self._scalar_types
+        parameters = (*maps, *pointers, *self._scalars), types
         if driver.cuLaunchKernelEx(config, self._function, parameters, 0)[0]:
             # A thread has no context until its first call into the CUDA runtime. Any other error comes again.
-            _checked(*driver.cuCtxSetCurrent(self._module.context))
-            _checked(*driver.cuLaunchKernelEx(config, self._function, parameters, 0))
+            checked(*driver.cuCtxSetCurrent(self._module.context))
+            checked(*driver.cuLaunchKernelEx(config, self._function, parameters, 0))

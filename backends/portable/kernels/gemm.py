@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from backends._planning import Run, Target, allocator, cdiv, ceil_pow2, clamp
-from backends.portable.kernels.common import begin, dot
+from backends.portable.kernels.common import begin, dot, rounded
 from backends.portable.kernels.launch import Launch
 
 # Matrix units truncate as they accumulate, so the error grows with the length of one sum.
@@ -88,7 +88,7 @@ def add_splits(partials, out, M, N: tl.constexpr, SPLITS: tl.constexpr, BLOCK: t
     total = tl.load(partials + at, at < count)
     for split in tl.static_range(1, SPLITS):
         total += tl.load(partials + split * count + at, at < count)
-    tl.store(out + at, total, at < count)
+    tl.store(out + at, rounded(total, out.dtype.element_ty), at < count)
 
 
 class Tiling(NamedTuple):

@@ -11,6 +11,10 @@ from backends._planning import Target
 _CAN_SKIP_JIT = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)
 
 
+def as_stored(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return tensor.view(torch.uint8) if tensor is not None and tensor.element_size() == 1 else tensor
+
+
 class Launch:
     """A kernel with its grid and every argument but the tensors, which come first in its signature.
 
@@ -35,7 +39,7 @@ class Launch:
     def _through_jit(self, tensors: tuple[torch.Tensor | None, ...]) -> None:
         if self.programs == 0:
             return
-        compiled = self.kernel[(self.programs,)](*tensors, **self.arguments)
+        compiled = self.kernel[(self.programs,)](*map(as_stored, tensors), **self.arguments)
         if _CAN_SKIP_JIT and hasattr(compiled, "packed_metadata"):  # The interpreter compiles nothing.
             driver = triton.runtime.driver.active
             self._compiled = compiled  # Its module is unloaded when it is dropped.

@@ -110,6 +110,7 @@ def finish(
     residual,
     scale,
     base,
+    norm_weight,  # If it is not None, BLOCK_H covers H.
     layer_input,
     post,
     comb,
@@ -144,6 +145,9 @@ def finish(
         for i in tl.static_range(N):
             pre = tl.sigmoid(tl.sum(tl.where(columns == i, sums, 0.0)) * pre_scale + pre_base[i]) + hc_eps
             total += pre * streams[i]
+        if norm_weight is not None:
+            gain = tl.load(norm_weight + h, h < H).to(tl.float32)
+            total *= tl.rsqrt(tl.sum(total * total) / H + rms_eps) * gain
         tl.store(layer_input + token * H + h, rounded(total, layer_input.dtype.element_ty), h < H)
     elif comb is not None:
         first = tl.program_id(0).to(tl.int64) * BLOCK_M
@@ -220,10 +224,19 @@ def _tiling(target: Target, residual: Tensor) -> Tiling:
 
 
 def _plan(
-    target: Target, residual: Tensor, weight: Tensor, rms_eps: float, hc_eps: float, sinkhorn_iters: int = 0, **_: Any
+    target: Target,
+    residual: Tensor,
+    weight: Tensor,
+    rms_eps: float,
+    hc_eps: float,
+    sinkhorn_iters: int = 0,
+    norm_weight: Tensor | None = None,
+    **_: Any,
 ) -> Run:
     tokens, n, hidden = residual.shape
     tiling = target.tiling(_tiling(target, residual))
+    if norm_weight is not None:
+        tiling = tiling._replace(finish_h=ceil_pow2(hidden), finish_warps=clamp(ceil_pow2(hidden) // 1024, 4, 16))
     block_h, finish_h = (clamp(ceil_pow2(hidden), 16, block) for block in (tiling.block_h, tiling.finish_h))
     steps = cdiv(cdiv(hidden, block_h), tiling.splits)
     splits, width = cdiv(hidden, steps * block_h), max(16, ceil_pow2(len(weight) + 1))

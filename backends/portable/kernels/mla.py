@@ -15,7 +15,7 @@ from torch import Tensor
 from backends._mla_splits import longest_request, most_splits_for, product_dtype, requests_at_a_time
 from backends._planning import Run, Target, allocator, cdiv, ceil_pow2, clamp
 from backends.portable.kernels.common import begin, bound, dot, rounded
-from backends.portable.kernels.fp8 import as_stored, decoded, encoding
+from backends.portable.kernels.fp8 import decoded, encoding
 from backends.portable.kernels.launch import Launch
 from ops.mla import result_dtype
 
@@ -289,7 +289,7 @@ def plan(
         q_scale: Tensor | None,
         kv_scale: Tensor | None,
     ) -> Tensor:
-        q, kv_cache, out = as_stored(q), as_stored(kv_cache), new_out()
+        out = new_out()
         workspace = new_partials(), new_weights(), new_schedule()
         for launch_attend, launch_merge in launches:
             launch_attend(q, kv_cache, page_table, seq_lens, q_scale, kv_scale, *workspace)
