@@ -124,9 +124,8 @@ def is_registered_here(kernel: Kernel) -> bool:
 
 @functools.cache
 def reference_of(op: Op) -> Kernel:
-    return Kernel(
-        op=op.name, id=REFERENCE, function=op.reference, determinism="batch", strided=frozenset(op.contract.large)
-    )
+    strided, extras = frozenset(op.contract.large), frozenset(op.contract.extras)
+    return Kernel(op=op.name, id=REFERENCE, function=op.reference, determinism="batch", strided=strided, extras=extras)
 
 
 def kernels_of(op: Op) -> list[Kernel]:
