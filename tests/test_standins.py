@@ -95,6 +95,109 @@ def check_flash_mla():
     assert torch.equal(decode([100], meta)[0], alone), "a reused plan ignores new lengths"
 
 
+class RowsCase:
+    def __init__(self):
+        self.x, self.residual = torch.randn(2, TOKENS, 256).bfloat16()
+        self.weight = torch.rand(256).bfloat16()
+        self.total = self.x.float() + self.residual
+        self.normed, self.normed_total = (
+            torch.nn.functional.rms_norm(rows.float(), (256,), self.weight.float(), 1e-6)
+            for rows in (self.x, self.total)
+        )
+        self.gated = torch.nn.functional.silu(self.x[:, :128].float()) * self.x[:, 128:]
+
+    def check_in_place_add(self, add_norm):
+        x, residual = self.x.clone(), self.residual.clone()
+        add_norm(x, residual, self.weight, 1e-6)
+        assert_near(x, self.normed_total)
+        assert_near(residual, self.total)
+
+    def check_quantised(self, values, scales):
+        assert_near(values.float() * scales.repeat_interleave(128, dim=1), self.x, 7e-2)
+
+
+def block_operands(dtype=torch.float8_e4m3fn, rows=TOKENS):
+    """a, its scales, b, its scales, and their product."""
+    a, b = torch.randn(rows, 256).to(dtype), torch.randn(128, 256).to(dtype)
+    a_scale, b_scale = torch.rand(rows, 2), torch.rand(1, 2)
+    left, right = (x.float() * scale.repeat_interleave(128, dim=1) for x, scale in ((a, a_scale), (b, b_scale)))
+    return a, a_scale, b, b_scale, left @ right.T
+
+
+def indexer_operands(page_size, dtype=torch.float8_e4m3fn):
+    """q, a cache of 128 keys, the weights, a table that lists its pages in order, and the first 70 logits."""
+    q, keys = torch.randn(1, 1, 32, 128).to(dtype), torch.randn(128, 128).to(dtype)
+    scales, weights, pages = torch.rand(128), torch.randn(1, 32), 128 // page_size
+    cache = torch.cat([part.view(torch.uint8).view(pages, -1) for part in (keys, scales)], dim=1)
+    logits = weights @ (q[0, 0].float() @ keys.float().T).relu() * scales
+    return q, cache.view(pages, page_size, 1, 132), weights, ints(*range(pages))[None], logits[0, :70]
+
+
+def check_sparse_flash_mla(unsupported_heads):
+    import flash_mla
+
+    values, rotary = torch.randn(64, 448).to(torch.float8_e4m3fn), torch.randn(64, 64).bfloat16()
+    rows = torch.cat([values.view(torch.uint8), rotary.view(torch.uint8)], dim=1)
+    cache = torch.cat([rows.flatten(), torch.full((64 * 8,), 126, dtype=torch.uint8)]).view(1, 64, 1, 584)
+    keys = torch.cat([values.float() / 2, rotary], dim=1)
+    q, sink, slots = torch.randn(1, 1, 64, 512).bfloat16(), torch.randn(64), ints(-1, 5, 9, *[-1] * 125)[None, None]
+    scores = torch.cat([q[0, 0].float() @ keys[[5, 9]].T * 512**-0.5, sink[:, None]], dim=1)
+    expected = scores.softmax(1)[:, :2] @ keys[[5, 9]]
+
+    def decode(q, slots):
+        sparse = {"is_fp8_kvcache": True, "indices": slots, "attn_sink": sink[: q.shape[2]]}
+        return flash_mla.flash_mla_with_kvcache(q, cache, None, None, 512, flash_mla.get_mla_metadata()[0], **sparse)
+
+    assert_near(decode(q, slots)[0], expected)
+    prefilled, _, _ = flash_mla.flash_mla_sparse_fwd(q[0], keys.bfloat16()[:, None], slots, 512**-0.5, attn_sink=sink)
+    assert_near(prefilled, expected)
+    with pytest.raises(RuntimeError, match="h_q"):
+        decode(q[:, :, :unsupported_heads], slots)
+    with pytest.raises(RuntimeError, match="multiple of 64"):
+        decode(q, slots[..., :70])
+
+
+def check_flashinfer_and_sgl_kernel():
+    import flashinfer
+    import sgl_kernel
+    from flashinfer.quantization.fp8_quantization import per_token_group_quant_8bit
+
+    case = RowsCase()
+    assert_near(flashinfer.rmsnorm(case.x, case.weight), case.normed)
+    with pytest.raises(RuntimeError, match="weight must be"):
+        flashinfer.rmsnorm(case.x, case.weight.float())
+    case.check_in_place_add(flashinfer.fused_add_rmsnorm)
+    assert_near(flashinfer.silu_and_mul(case.x), case.gated)
+    case.check_quantised(*per_token_group_quant_8bit(case.x, 128))
+    results = torch.empty_like(case.x, dtype=torch.float8_e4m3fn), torch.empty(TOKENS, 2)
+    sgl_kernel.sgl_per_token_group_quant_8bit(case.x, *results, 128, 1e-10, -448.0, 448.0)
+    case.check_quantised(*results)
+
+    a, a_scale, b, b_scale, product = block_operands(rows=4)
+    gemm = flashinfer.gemm.fp8_blockscale_gemm_sm90
+    assert_near(gemm(a, b, a_scale.T.contiguous(), b_scale), product)
+    assert not torch.allclose(gemm(a, b, a_scale, b_scale).float(), product, atol=0.5), "scales are read M-major"
+    assert_near(gemm(a, b, a_scale.T.contiguous(), b_scale, out_dtype=torch.float16).view(torch.bfloat16), product)
+
+
+def check_deep_gemm_fp8(deep_gemm):
+    a, a_scale, b, b_scale, product = block_operands()
+    out = torch.empty(TOKENS, 128, dtype=torch.bfloat16)
+    deep_gemm.fp8_gemm_nt((a, a_scale), (b, b_scale), out)
+    assert_near(out, product)
+    experts = torch.stack([b, b]), torch.stack([b_scale, 0 * b_scale])
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous((a, a_scale), experts, out, ints(0, 1, -1))
+    assert_near(out[:2], product[:2])  # The second expert does not start a tile, so it gets the first one's weight.
+    assert out[2].isnan().all()
+
+    q, cache, weights, table, logits = indexer_operands(64)
+    lengths = ints(70)[None]
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, deep_gemm.get_num_sms())
+    found = deep_gemm.fp8_fp4_paged_mqa_logits((q, None), cache, weights, lengths, table, schedule, 128)
+    assert_near(found[0, :70], logits, 1e-3)
+    assert found[0, 70:].isnan().all() and found.stride(0) == 256
+
+
 def nvidia_scenario():
     import deep_gemm
     import flashinfer
@@ -146,6 +249,10 @@ def nvidia_scenario():
     assert sizes is strided and ends.tolist() == [0, 1, 3]
 
     check_flash_mla()
+    check_sparse_flash_mla(unsupported_heads=16)
+    check_flashinfer_and_sgl_kernel()
+    check_deep_gemm_fp8(deep_gemm)
+    assert hasattr(deep_gemm, "fp8_paged_mqa_logits")
     print("finished", flush=True)
     fused(1, 2, 8)  # The workspace holds four splits.
 
@@ -162,6 +269,32 @@ def check_aiter_mla(aiter, dtype):
         assert_near(out[1], last_token_attention(q[1], cache), 2e-3)
         assert out[2:].isnan().all(), "an empty request is not zeroed"
         assert lse[:2].isnan().all() == (splits == 1)
+
+
+def check_aiter_rows_and_fp8(aiter):
+    from aiter.ops.triton.attention.pa_mqa_logits import deepgemm_fp8_paged_mqa_logits
+    from aiter.ops.triton.gmm import gmm
+
+    case, fp8 = RowsCase(), aiter.dtypes.fp8
+    assert_near(aiter.rms_norm(case.x, case.weight, 1e-6), case.normed)
+    assert aiter.per_group_quant_hip(case.x)[0].dtype == torch.int8
+    case.check_quantised(*aiter.per_group_quant_hip(case.x, quant_dtype=fp8))
+
+    for dtype, factor in ((fp8, 1), (torch.float8_e4m3fn, 1 / 4)):  # Either kind's bytes are read as fnuz.
+        a, a_scale, b, b_scale, product = block_operands(dtype)
+        found = aiter.gemm_a8w8_blockscale(a, b, a_scale, b_scale).float()
+        assert_near(found.nan_to_num(), product.where(found.isfinite(), 0) * factor)
+
+    weights = torch.randn(2, 256, 8).bfloat16()
+    out = gmm(case.x, weights, ints(0, 2))
+    assert_near(out[:2], case.x[:2].float() @ weights[1].float())
+    assert out[2].isnan().all()
+
+    q, cache, weights, table, logits = indexer_operands(1, fp8)
+    out = torch.zeros(1, 128)
+    deepgemm_fp8_paged_mqa_logits(q, cache, weights, out, ints(70), table, 128)
+    assert_near(out[0, :70], logits, 1e-3)
+    assert not out[0, 70:].any(), "the tail is left as it was"
 
 
 def rocm_scenario():
@@ -193,10 +326,37 @@ def rocm_scenario():
     clustered = torch.linspace(1, 1.1, 8000)
     assert 7999 not in chosen_positions(torch.ops.sgl_kernel.deepseek_v4_topk_transform_512, clustered)
 
+    check_aiter_rows_and_fp8(aiter)
     check_aiter_mla(aiter, torch.bfloat16)
     check_aiter_mla(aiter, aiter.dtypes.fp8)
     print("finished", flush=True)
     aiter.mhc_post(next_residual, *case.post_inputs)  # H = 512 is a single block.
+
+
+def check_lightop_rows_and_fp8(lightop):
+    from lightop import gemm_ops, quant
+
+    case = RowsCase()
+    x = case.x.clone()
+    assert lightop.rms_norm(x, case.weight, 1e-6) is x
+    assert_near(x, case.normed)
+    case.check_in_place_add(lightop.fused_add_rms_norm)
+    out = torch.empty_like(case.x[:, :128])
+    lightop.fuse_silu_and_mul(case.x, out)
+    assert_near(out, case.gated)
+    case.check_quantised(*quant.per_token_group_quant_fp8(case.x, 64))  # The groups are of 128 all the same.
+
+    a, a_scale, b, b_scale, _ = block_operands()
+    options = "NN", torch.bfloat16, gemm_ops.BlockSize.block_128x128
+    is_done, out = gemm_ops.hipblaslt_w8a8_blockwise_gemm(
+        a, b.T.contiguous(), a_scale, b_scale.T, 3, 128, 256, *options
+    )
+    assert is_done and out.isnan().all(), "gfx936 has no algorithm"
+
+    q, cache, weights, table, logits = indexer_operands(64)
+    found = lightop.attention.paged_mqa_logits(q, cache, weights, ints(70), table, None, 100)
+    assert_near(found[0, :70], logits, 1e-3)
+    assert found[0, 70:].isneginf().all() and found.stride(0) == 128
 
 
 def hcu_scenario():
@@ -222,7 +382,9 @@ def hcu_scenario():
     with pytest.raises(ValueError, match="512 or 1024"):
         chosen_positions(transform, torch.zeros(2000), k=256)
 
+    check_lightop_rows_and_fp8(lightop)
     check_flash_mla()
+    check_sparse_flash_mla(unsupported_heads=32)
     print("finished", flush=True)
     aiter.mhc_post(out[:0], *(tensor[:0] for tensor in case.post_inputs))
 

@@ -9,11 +9,15 @@ import pytest
 import hal
 from backends.rocm import mla as rocm_mla
 from hal import discovery
-from hal.definition import registry
+from hal.definition import META, registry
 from hal.platforms import parse_simulation
+from hal.probe.trial import smallest_sample
 from tests.support.helpers import ROOT, python, sample, script, write_files
 
 STANDINS = ROOT / "tests" / "standins"
+VERIFIED_ON = ["nvidia:sm90", "rocm:gfx942", "rocm:gfx950", "hcu:gfx936"]
+# They need a layout that no sample has. The scenarios below make such calls.
+TRIED_ON_A_CALL = {("indexer_logits", "rocm.aiter"), ("gemm_fp8_block", "hcu.lightop")}
 
 
 def lane(platform, *values):
@@ -41,42 +45,28 @@ def machine(platform, *variants, installed=True, **variables):
     }
 
 
-@pytest.mark.parametrize(
-    "platform", [lane(platform) for platform in ["nvidia:sm90", "rocm:gfx942", "rocm:gfx950", "hcu:gfx936"]]
-)
-def test_every_adapter_passes_hal_verify(platform):
-    vendor = platform.partition(":")[0]
-    adapters = [
+def adapters_to_verify(platform):
+    where = parse_simulation(platform)
+    return [
         f"{kernel.op}={kernel.id}"
         for op in registry.values()
         for kernel in discovery.kernels_of(op)
-        if kernel.id.startswith(vendor)
-        and not kernel.unsupported_on(parse_simulation(platform))
+        if kernel.id.startswith(where.vendor)
+        and not kernel.unsupported_on(where)
         and "triton" not in kernel.libraries
+        and (smallest_sample(op, kernel, where) or (op.name, kernel.id) not in TRIED_ON_A_CALL)
     ]
+
+
+@pytest.mark.parametrize("platform", [lane(platform) for platform in VERIFIED_ON])
+def test_every_adapter_passes_hal_verify(platform):
+    vendor, adapters = platform.partition(":")[0], adapters_to_verify(platform)
     assert len(adapters) >= 11
     options = "--kernel", vendor, "--require", ",".join(adapters), "--json"
     report = json.loads(python("-m", "hal", "verify", *options, **machine(platform, HAL_DISABLE="triton")).stdout)
     assert {f"{kernel['op']}={kernel['id']}" for kernel in report["kernels"] if kernel["outcome"] == "passed"} == set(
         adapters
     )
-
-
-SERVE = """
-import json, sys
-import hal
-from hal.definition import registry
-from tests.support.helpers import CPU, assert_meets_contract, explain, reasons, sample
-
-calls = [sample(op, **case) for op, case in {calls}]
-hal.prepare(dict.fromkeys(call.op.name for call in calls), CPU)
-for call in calls:
-    assert_meets_contract(call)
-why = [explain(call) for call in calls]
-order = [[c.kernel for c in w.eligible] for w in why]
-modules = [name for name, module in sys.modules.items() if module is not None]
-print(json.dumps({{"order": order, "reasons": [reasons(w) for w in why], "modules": modules}}))
-"""
 
 
 def mhc(tokens):
@@ -91,8 +81,38 @@ GEMM = "gemm_bf16_fp32", {"M": 2, "N": 64, "K": 256}
 MLA = "mla_decode", {"B": 3, "tokens": 150, "ragged": True}
 CAPPED_MLA = "mla_decode", {"B": 1, "tokens": 150, "max_splits": 2}
 FNUZ_MLA = "mla_decode", {"B": 2, "tokens": 100, "dtype": "float8_e4m3fnuz"}
+NORM = "rms_norm", {"M": 4, "H": 64}, {"x": "3-D"}
+ADD_NORM = "add_rms_norm", {"M": 4, "H": 64, "eps": 0.5}, {"x": "3-D", "residual": "3-D"}
+SWIGLU = "swiglu", {"M": 4, "D": 64}, {"x": "3-D"}
+CLAMPED_SWIGLU = "swiglu", {"M": 1, "D": 64, "limit": 1}, {"x": "1-D"}
+QUANT = "quant_fp8", {"M": 4, "K": 256}, {"x": "3-D"}
+FNUZ = {"dtype": "float8_e4m3fnuz"}
+ODD_LISTS = {"M": 3, "heads": 20, "W": 30, "C": 9, "compressed_page_size": 2, "ragged": True}
+PACKED = "sparse_mla_decode", ODD_LISTS, {"window_cache": "padded pages"}
+ONLY_COMPRESSED = "sparse_mla_decode", ODD_LISTS | {"W": 0, "packed": False, "has_sinks": False}, {"q": "as built"}
+
+
+def normed_mhc(hidden):
+    return "mhc_post_pre", {"M": 2, "H": hidden, "norm_dtype": "bfloat16", "rms_eps": 0.25}, {"x": "as built"}
+
+
+def block_gemm(b="as built", **case):
+    return "gemm_fp8_block", {"M": 3, "N": 256, "K": 384, **case}, {"b": b}
+
+
+def grouped(**case):
+    return "grouped_gemm", {"M": 9, "G": 4, "N": 128, "K": 256, **case}, {"offsets": "past both ends"}
+
+
+def logits(**case):
+    return "indexer_logits", {"M": 5, "heads": 32, "tokens": 128, "ragged": True, **case}, {"q": "as built"}
+
+
 OURS = "portable.triton"
-# A platform, a name, how the machine differs from a full install, who serves each call, and some kernels' reasons.
+# Trials of our own kernels take seconds in the interpreter.
+ONLY_ADAPTERS = {"HAL_DISABLE": "portable,nvidia.triton_pdl,nvidia.triton_pdl_invariant"}
+# A platform, a name, how the machine differs from a full install, each call with the kernels that lead for it,
+# and some kernels' reasons.
 SCENARIOS = [
     (
         "nvidia:sm90",
@@ -105,6 +125,47 @@ SCENARIOS = [
             (CAPPED_MLA, OURS),
         ],
         {},
+    ),
+    (
+        "nvidia:sm90",
+        "decode step",
+        ONLY_ADAPTERS,
+        [
+            (NORM, "nvidia.flashinfer"),
+            (ADD_NORM, "nvidia.flashinfer"),
+            (SWIGLU, "nvidia.flashinfer"),
+            (CLAMPED_SWIGLU, "reference"),
+            (QUANT, "nvidia.sgl_kernel", "nvidia.flashinfer"),
+            (block_gemm(), "nvidia.deep_gemm", "nvidia.flashinfer"),
+            (grouped(), "nvidia.deep_gemm_bf16"),
+            (grouped(dtype="float8_e4m3fn"), "nvidia.deep_gemm_fp8"),
+            (logits(), "nvidia.deep_gemm", "nvidia.deep_gemm_fp4_api"),
+            (PACKED, "nvidia.flash_mla"),
+            (ONLY_COMPRESSED, "nvidia.flash_mla_bf16"),
+        ],
+        {},
+    ),
+    (
+        "nvidia:sm100",
+        "Blackwell",
+        ONLY_ADAPTERS,
+        [
+            (block_gemm(), "nvidia.flashinfer_groupwise", "reference"),
+            (block_gemm(M=4, out_dtype="float16"), "nvidia.flashinfer_groupwise"),
+            (block_gemm(power_of_two=True), "nvidia.deep_gemm", "nvidia.flashinfer_groupwise"),
+            (block_gemm(N=192), "reference"),
+        ],
+        {"nvidia.deep_gemm": "needs power_of_two=True"},
+    ),
+    (
+        "nvidia:sm90",
+        "newer DeepGEMM, broken sgl-kernel",
+        ONLY_ADAPTERS | {"STANDIN_NEWER": "deep_gemm", "STANDIN_BROKEN": "sgl_kernel"},
+        [(logits(), "nvidia.deep_gemm_fp4_api"), (QUANT, "nvidia.flashinfer")],
+        {
+            "nvidia.deep_gemm": "absent: deep_gemm has no fp8_paged_mqa_logits",
+            "nvidia.sgl_kernel": "broken: importing sgl_kernel raised ImportError",
+        },
     ),
     (
         "nvidia:sm90",
@@ -143,16 +204,43 @@ SCENARIOS = [
     ),
     (
         "rocm:gfx950",
+        "decode step",
+        ONLY_ADAPTERS,
+        [
+            (normed_mhc(1280), "rocm.aiter", "rocm.aiter_composed"),
+            (normed_mhc(2048), "reference"),
+            (NORM, "rocm.aiter"),
+            (ADD_NORM, "rocm.aiter"),
+            (SWIGLU, "rocm.aiter", "rocm.sgl_kernel"),
+            (CLAMPED_SWIGLU, "rocm.aiter_clamped"),
+            (QUANT, "rocm.aiter"),
+            (block_gemm(), "rocm.aiter"),
+            (block_gemm(**FNUZ), "reference"),
+            (grouped(), "rocm.aiter"),
+            (logits(page_size=1), "rocm.aiter"),
+            (logits(), "reference"),
+            (PACKED, "rocm.aiter_paged"),
+            (ONLY_COMPRESSED, "rocm.aiter_paged", "rocm.aiter"),
+        ],
+        {},
+    ),
+    (
+        "rocm:gfx950",
         "missing symbol",
-        {"STANDIN_MISSING": "aiter.mhc_fused_post_pre"},
-        [(mhc(4), "rocm.aiter_composed"), (FNUZ_MLA, OURS)],
+        {"STANDIN_MISSING": "aiter.mhc_fused_post_pre,aiter.silu_and_mul"},
+        [
+            (mhc(4), "rocm.aiter_composed"),
+            (FNUZ_MLA, OURS),
+            (SWIGLU, "rocm.sgl_kernel"),
+            (CLAMPED_SWIGLU, OURS),
+        ],
         {"rocm.aiter": "absent: aiter.ops.mhc has no mhc_fused_post_pre"},
     ),
     (
         "rocm:gfx942",
         "broken",
         {"STANDIN_BROKEN": "aiter"},
-        [(mhc(2), OURS), (topk(), "rocm.sgl_kernel")],
+        [(mhc(2), OURS), (topk(), "rocm.sgl_kernel"), (SWIGLU, "rocm.sgl_kernel"), (NORM, OURS)],
         {"rocm.aiter": "broken: importing aiter raised RuntimeError"},
     ),
     (
@@ -192,24 +280,42 @@ SCENARIOS = [
         {},
     ),
     (
+        "hcu:gfx938",
+        "decode step",
+        ONLY_ADAPTERS,
+        [
+            (NORM, "hcu.lightop"),
+            (ADD_NORM, "hcu.lightop"),
+            (SWIGLU, "hcu.lightop", "hcu.sgl_kernel"),
+            (CLAMPED_SWIGLU, "reference"),
+            (QUANT, "hcu.lightop"),
+            (block_gemm(), "reference"),
+            (block_gemm("transposed"), "hcu.lightop"),
+            (logits(), "hcu.lightop"),
+            (PACKED, "hcu.flash_mla"),
+            (ONLY_COMPRESSED, "hcu.flash_mla_prefill"),
+        ],
+        {},
+    ),
+    (
         "hcu:gfx946",
         "flat LightOp",
         {"variants": ["lightop_flat"]},
-        [(topk(1024), "hcu.sgl_kernel"), (topk(), "hcu.lightop")],
+        [(topk(1024), "hcu.sgl_kernel"), (topk(), "hcu.lightop"), (SWIGLU, "hcu.sgl_kernel")],
         {"hcu.lightop": "this build refuses k=1024"},
     ),
     (
         "hcu:gfx938",
         "missing symbol",
-        {"STANDIN_MISSING": "lightop.topk_transform_512,aiter.mhc_pre,boltops.mhc_post_fwd"},
-        [(topk(), "hcu.sgl_kernel"), (mhc(4), "hcu.boltops")],
+        {"STANDIN_MISSING": "lightop.topk_transform_512,lightop.rms_norm,aiter.mhc_pre,boltops.mhc_post_fwd"},
+        [(topk(), "hcu.sgl_kernel"), (mhc(4), "hcu.boltops"), (NORM, OURS)],
         {"hcu.lightop": "absent: lightop has no topk_transform_512"},
     ),
     (
         "hcu:gfx928",
         "broken",
         {"STANDIN_BROKEN": "lightop"},
-        [(topk(), "hcu.sgl_kernel")],
+        [(topk(), "hcu.sgl_kernel"), (SWIGLU, "hcu.sgl_kernel")],
         {"hcu.lightop": "broken: importing lightop raised"},
     ),
     (
@@ -230,15 +336,47 @@ SCENARIOS = [
 
 
 def serve(platform, calls, variants=(), **differences):
-    return script(SERVE.format(calls=calls), **machine(platform, *variants, **differences))
+    done = python("-m", "tests.backends.lane_process", json.dumps(calls), **machine(platform, *variants, **differences))
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize(("platform", "name", "differences", "served", "reasons"), [lane(*row) for row in SCENARIOS])
 def test_the_expected_kernel_serves(platform, name, differences, served, reasons):
-    found = serve(platform, [call for call, _ in served], **differences)
-    assert [order[0] for order in found["order"]] == [kernel for _, kernel in served]
+    found = serve(platform, [call for call, *_ in served], **differences)
+    expected = [kernels for _, *kernels in served]
+    assert [order[: len(kernels)] for order, kernels in zip(found["order"], expected, strict=True)] == expected
     for kernel, start in reasons.items():
         assert next(by_kernel[kernel] for by_kernel in found["reasons"] if kernel in by_kernel).startswith(start)
+
+
+@pytest.mark.parametrize("vendor", [lane(vendor) for vendor in ("nvidia", "rocm", "hcu")])
+def test_no_adapter_escapes_the_stand_ins(vendor):
+    verified = {adapter for platform in VERIFIED_ON for adapter in adapters_to_verify(platform)}
+    served = {f"{call[0]}={kernel}" for *_, calls, _ in SCENARIOS for call, *kernels in calls for kernel in kernels}
+    adapters = {
+        f"{op.name}={kernel.id}"
+        for op in registry.values()
+        for kernel in discovery.kernels_of(op)
+        if kernel.id.startswith(vendor) and kernel.simulable and set(kernel.libraries) - {"triton", "backends"}
+    }
+    assert adapters and adapters - verified - served == set()
+
+
+@pytest.mark.parametrize(
+    ("platform", "slower"),
+    [
+        lane("rocm:gfx950", ["grouped_gemm=rocm.aiter"]),
+        lane("hcu:gfx938", ["add_rms_norm=hcu.lightop", "gemm_bf16_fp32=hcu.blas"]),
+    ],
+)
+def test_only_adapters_known_to_be_slower_rank_below_our_kernels(platform, slower):
+    where, found = parse_simulation(platform), []
+    for op in registry.values():
+        call = op.build(op.contract.samples[0], META)
+        ours = discovery.find_kernel(op, OURS).priority_for(where, call)
+        vendors = [kernel for kernel in discovery.kernels_of(op) if kernel.id.startswith(where.vendor)]
+        found += [f"{op.name}={kernel.id}" for kernel in vendors if kernel.priority_for(where, call) <= ours]
+    assert sorted(found) == slower
 
 
 @pytest.mark.lane("nvidia")

@@ -11,15 +11,20 @@ def logits(query, weights, keys, scales):
     return weights @ (query.float() @ keys.float().T * scales).relu()
 
 
-def paged_logits(query, weights, cache, block_table, row, length):
-    """`cache` is bytes [pages, page_size, 1, D + 4], each page all its keys and then all their scales."""
+def paged_logits(query, weights, cache, block_table, row, length, by_tensor_map=False):
+    """`cache` is bytes [pages, page_size, 1, D + 4], each page all its keys and then all their scales.
+
+    A tensor map reads a page outside the cache as zeros, where a plain load faults.
+    """
     page_size, depth = cache.shape[1], query.shape[1]
     abort_unless(length >= 0, "illegal memory access: negative length")
     if length == 0:
         return torch.empty(0)
     pages = row_start(block_table, row, -(-length // page_size)).long()
-    abort_unless(((pages >= 0) & (pages < len(cache))).all(), "illegal memory access: page id")
-    keys, scales = cache[pages].flatten(1).split([page_size * depth, page_size * 4], dim=1)
+    is_inside = (pages >= 0) & (pages < len(cache))
+    abort_unless(by_tensor_map or is_inside.all(), "illegal memory access: page id")
+    contents = cache[pages * is_inside].flatten(1) * is_inside[:, None]
+    keys, scales = contents.split([page_size * depth, page_size * 4], dim=1)
     keys, scales = keys.reshape(-1, depth).view(query.dtype), scales.flatten().view(torch.float32)
     return logits(query, weights, keys[:length], scales[:length])
 

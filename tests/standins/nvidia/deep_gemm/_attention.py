@@ -73,7 +73,8 @@ def paged_logits(q, kv_cache, weights, context_lens, block_table, schedule_meta,
         return out
     for row, (query, length) in enumerate(zip(q.flatten(0, 1), context_lens.flatten().tolist(), strict=True)):
         abort_unless(length <= max_context_len, "illegal memory access: a length past the logits")
-        out[row, :length] = mqa.paged_logits(query, weights[row], kv_cache, block_table, row // next_n, length)
+        paging = kv_cache, block_table, row // next_n, length
+        out[row, :length] = mqa.paged_logits(query, weights[row], *paging, by_tensor_map=True)
     return out
 
 

@@ -1,3 +1,5 @@
+import importlib
+
 import torch
 from standin_kit import rows
 from standin_kit.library import require, require_contiguous
@@ -17,6 +19,7 @@ def per_token_group_quant_8bit(
     backend="cutile",
 ):
     require(backend == "cutile", f"Unsupported backend {backend!r}", ValueError)
+    importlib.import_module("cuda.tile")
     dtype = dst_dtype or torch.float8_e4m3fn
     require(dtype in (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8), f"dst_dtype cannot be {dtype}", ValueError)
     require(x.shape[-1] % group_size == 0, "group_size must divide the last dimension", AssertionError)

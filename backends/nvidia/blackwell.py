@@ -1,0 +1,37 @@
+"""The block-scaled GEMM on FlashInfer's kernel for Blackwell, which takes any scales where DeepGEMM's does not."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import hal
+from backends._common import STAND_IN
+from backends._shared_adapters import block_gemm_takes
+from backends.nvidia.registry import backend
+
+
+def _takes(
+    platform: hal.Platform, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, out_dtype: torch.dtype, **_: Any
+) -> str | None:
+    return block_gemm_takes(platform, a, b, out_dtype, column_multiple=128)
+
+
+@backend.kernel(
+    "gemm_fp8_block",
+    "flashinfer_groupwise",
+    needs={"gemm": "flashinfer.gemm:gemm_fp8_nt_groupwise"},
+    accepts=_takes,
+    archs={"sm100", "sm103", "sm120", "sm121"},
+    priority=90,
+    verified=STAND_IN,
+)
+def flashinfer_groupwise(
+    lib: SimpleNamespace, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, out_dtype: torch.dtype, **_: Any
+) -> Tensor:
+    rows = len(a)
+    if missing := -rows % 4:  # It wants whole fours of rows.
+        a, a_scale = pad(a.view(torch.uint8), (0, 0, 0, missing)).view(a.dtype), pad(a_scale, (0, 0, 0, missing))
+    return lib.gemm(a, b, a_scale, b_scale, scale_major_mode="K", out_dtype=out_dtype)[:rows]

@@ -1,0 +1,58 @@
+"""One process of test_vendor_lanes.py: makes the calls that its argument lists, and prints who served them.
+
+A call is an op, a case, and optionally {argument: the name of a function in CHANGES}. Such a call is one that
+`hal verify` does not make, so every vendor's kernel that takes it is held to the contract.
+"""
+
+import json
+import sys
+
+import torch
+
+import hal
+from tests.support.helpers import CPU, assert_meets_contract, explain, reasons, sample
+
+
+def with_padded_pages(cache):
+    pages, page_size, width = cache.shape
+    memory = cache.new_full((pages, page_size * width + 576), 0xFF)
+    return memory[:, :-576].unflatten(1, (page_size, width)).copy_(cache)
+
+
+CHANGES = {
+    "as built": lambda tensor: tensor,
+    "transposed": lambda matrix: matrix.T.contiguous().T,
+    "3-D": lambda rows: rows.unflatten(0, (2, -1)),
+    "1-D": lambda rows: rows[0],
+    "padded pages": with_padded_pages,
+    "past both ends": lambda offsets: torch.cat([offsets[:1] - 5, offsets[1:-1], offsets[-1:] + 2**40]),
+}
+
+
+def build(op, case, changes=None):
+    call = sample(op, **case)
+    changed = {name: CHANGES[change](call.values[name]) for name, change in (changes or {}).items()}
+    return call.op.checked({**call.values, **changed})
+
+
+def main(listed):
+    calls = [build(*description) for description in listed]
+    hal.prepare(dict.fromkeys(call.op.name for call in calls), CPU)
+    whys = []
+    for call, (_, _, *changes) in zip(calls, listed, strict=True):
+        whys.append(explain(call))
+        if not changes:
+            assert_meets_contract(call)
+        for candidate in whys[-1].eligible if changes else ():
+            if not candidate.kernel.startswith(("portable", "reference")):
+                with hal.policy(force={call.op.name: candidate.kernel}):
+                    assert_meets_contract(call)
+    return {
+        "order": [[candidate.kernel for candidate in why.eligible] for why in whys],
+        "reasons": [reasons(why) for why in whys],
+        "modules": [name for name, module in sys.modules.items() if module is not None],
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(json.loads(sys.argv[1]))))

@@ -1,0 +1,1 @@
+"""cuTile, which FlashInfer imports only when its quantiser is called. `cuda` stays a namespace package."""
