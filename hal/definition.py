@@ -59,6 +59,8 @@ class Contract:
     benchmarks: Sequence[Case] = ()
     eager: Callable[..., Any] | None = None
     """What an engine would write in torch, where the reference is slower for the sake of exactness."""
+    reference_competes: bool = True
+    """False where on a GPU it does many times a kernel's work. Tuning then times it only for lack of a kernel."""
     traffic: Callable[["Call"], int] | None = None
     """The fewest bytes to move, where that is not every input and result once."""
 

@@ -9,6 +9,7 @@ from hal.entry import functions as _functions
 from hal.entry import result_types as _result_types
 
 if TYPE_CHECKING:  # At run time, these names come from the loop below.
+    from ops import integrations as integrations
     from ops.activation import swiglu as swiglu
     from ops.block_gemm import gemm_fp8_block as gemm_fp8_block
     from ops.gemm import gemm_bf16_fp32 as gemm_bf16_fp32

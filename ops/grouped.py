@@ -151,6 +151,7 @@ def _experts(count: int, hidden: int, inner: int) -> list[Case]:
         select=_select,
         large=("b",),
         batch_invariant=_row_by_row,
+        reference_competes=False,
         traffic=_traffic,
         models={FLASH: _experts(256, 4096, 2048), PRO: _experts(384, 7168, 3072)},
         benchmarks=[

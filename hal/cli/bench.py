@@ -22,7 +22,6 @@ from hal.plans import timing, tuner
 from hal.platforms import platform_of
 
 EAGER, COMPILED, DISPATCHED = "torch eager", "torch.compile", "ops.call"
-_MOST_BYTES_ON_A_CPU = 2**27
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _cases(arguments: argparse.Namespace, device: torch.device) -> list[tuple[Op, Case]]:
     if arguments.sizes:
         return [(find_op(arguments.op), case) for case in selectors.cases(find_op(arguments.op), arguments.sizes)]
-    every = [
-        (op, case) for op in selectors.chosen_ops(arguments.op and [arguments.op]) for case in op.contract.benchmarks
-    ]
-    if device.type != "cpu":
-        return every
-    return [(op, case) for op, case in every if op.size_of(case) <= _MOST_BYTES_ON_A_CPU]
+    chosen = selectors.chosen_ops(arguments.op and [arguments.op])
+    return [(op, case) for op in chosen for case in selectors.affordable(op, op.contract.benchmarks, device)]
 
 
 def _traffic(call: Call) -> int:

@@ -6,9 +6,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from hal.arguments import Case
+from hal.cli import output
 from hal.definition import META, Op, find_op, label, registry
 from hal.errors import ArgumentError
+
+_MOST_BYTES_ON_A_CPU = 2**27
 
 
 def comma_list(text: str) -> list[str]:
@@ -51,6 +56,16 @@ def cases(op: Op, words: Sequence[str], defaults: Case | None = None) -> list[Ca
         except (TypeError, RuntimeError) as error:
             raise ArgumentError(f"{op.name}: cannot make inputs for {label(case)}: {error}") from error
     return found
+
+
+def affordable(op: Op, presets: Sequence[Case], device: torch.device) -> list[Case]:
+    """Built-in shapes are sized for a GPU. A CPU leaves out the large ones, and says so."""
+    skipped = [case for case in presets if device.type == "cpu" and op.size_of(case) > _MOST_BYTES_ON_A_CPU]
+    if skipped:
+        more = f" and {len(skipped) - 1} more" * (len(skipped) > 1)
+        limit = f"over {_MOST_BYTES_ON_A_CPU >> 20} MB of inputs"
+        output.complain(f"skipped {op.name} {label(skipped[0])}{more}: too large for a CPU, with {limit}")
+    return [case for case in presets if case not in skipped]
 
 
 def chosen_ops(names: Sequence[str] | None) -> list[Op]:

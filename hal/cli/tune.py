@@ -63,7 +63,10 @@ def _sweeps(arguments: argparse.Namespace, device: torch.device) -> list[Sweep]:
                 )
     if not sweeps:
         raise ArgumentError(f"{model} has no shapes for {arguments.op}")
-    return [(op, [case for _, case in sorted(by_rows.items())]) for (op, _), by_rows in sweeps.items() if by_rows]
+    found = [(op, [case for _, case in sorted(by_rows.items())]) for (op, _), by_rows in sweeps.items()]
+    if model:
+        found = [(op, selectors.affordable(op, cases, device)) for op, cases in found]
+    return [(op, cases) for op, cases in found if cases]
 
 
 def _cliffs(rows: str, results: Sequence[tuple[Case, Entry]]) -> list[str]:

@@ -49,12 +49,19 @@ class Field:
     rejected: dict[Variant, str] = field(default_factory=dict)
 
 
+def _is_telling(tensor: torch.Tensor) -> bool:
+    """Finite and not all zeros, but for the -inf that pads scores."""
+    values = tensor.float() if tensor.element_size() == 1 else tensor  # torch can do little with fp8.
+    values = values.masked_fill(values.isneginf(), 0)
+    return bool(values.isfinite().all() and values.any())
+
+
 def _judge_for(call: Call) -> Judge:
     judge = Judge(call, watch_large_inputs=False)
     results = [result for result in judge.expected if result.is_floating_point()]
     telling = results or list(call.tensors.values())[:1]
     # An engine warms up on zeros or on uninitialised memory, where a wrong kernel looks as good as a right one.
-    if all(tensor.isfinite().all() and tensor.any() for tensor in telling):
+    if all(map(_is_telling, telling)):
         return judge
     return Judge(call.op.build(call.case, call.device), watch_large_inputs=False)
 
@@ -63,13 +70,15 @@ def qualify(call: Call, policy: Policy, with_tactics: bool = True) -> Field:
     """Bind each eligible kernel and tactic, and hold it to the contract on this call."""
     platform, invariant = platform_of(call.device), policy.determinism == "batch"
     eligible = selection.rank(call, call.device, policy, use_plan=False).eligible
-    if invariant and len(eligible) > 1:  # Row by row, the reference would take longer than all the tuning.
-        eligible = [candidate for candidate in eligible if not candidate.declared.is_reference]
+    # Such a reference, or one that goes row by row, would take longer than all the rest of the tuning.
+    is_last_resort = invariant or not (call.op.contract.reference_competes or platform.vendor == "cpu")
     entrants = Field()
     with on_device(call.device):
         judge = _judge_for(call)
         for candidate in eligible:
             kernel = candidate.declared
+            if kernel.is_reference and is_last_resort and any(tactic is None for _, tactic in entrants.runs):
+                continue
             symbols = prober.load(kernel, platform, policy.disable)
             if symbols is None:
                 continue

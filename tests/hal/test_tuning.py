@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,8 +11,9 @@ import torch
 import hal
 import ops
 from hal import cli
+from hal.definition import registry
 from hal.plans import timing, tuner
-from tests.support.helpers import combine, combine_backend, combine_inputs, reasons
+from tests.support.helpers import combine, combine_backend, combine_inputs, explain, reasons, run, sample, smallest
 from tests.support.state import forget_everything
 
 
@@ -179,3 +181,62 @@ def test_hal_tune_prints_winners_margins_and_cliffs(taking, tmp_path, capsys):
 def test_presets(model, op, capsys):
     assert cli.main(["tune", op, "--model", model, "--max-rows", "1", "--device", "cpu", "--json"]) == 0
     assert {entry["op"] for entry in json.loads(capsys.readouterr().out)["entries"]} == {op}
+
+
+@pytest.mark.parametrize("op", ops.names())
+def test_every_op_is_tuned_on_the_call_that_it_meets(op):
+    with hal.tuning():
+        run(smallest(op))
+    assert explain(smallest(op)).basis == "plan"
+
+
+def test_a_kernel_on_trial_never_gets_the_live_cache():
+    backend, op = hal.Backend("test", {"cpu"}), registry["sparse_cache_write"]
+
+    @backend.kernel(op.name, "wild")
+    def wild(lib, kv, cache, slots):
+        op.reference(kv, cache, slots)
+        if len(kv) == 7:
+            cache.zero_()
+
+    hal.register(backend)
+    call, twin = (sample(op.name, M=7) for _ in range(2))
+    twin.pass_to(op.reference)
+    with hal.tuning():
+        run(call)
+    assert torch.equal(call.values["cache"], twin.values["cache"])
+    assert "in tuning it gave a wrong answer" in reasons(explain(call))["test.wild"]
+
+
+def test_padded_scores_are_judged_as_they_are(monkeypatch):
+    call = smallest("indexer_logits")
+    hal.prepare(["indexer_logits"], "cpu")
+    monkeypatch.setattr(call.op, "build", None)  # A stand-in for a prefill's call takes gigabytes.
+    with hal.tuning():
+        assert run(call).isneginf().any()
+    assert explain(call).basis == "plan"
+
+
+@pytest.mark.parametrize(("wrong_at", "timed"), [(0, "test.only"), (7, "reference")])
+def test_a_gpu_times_the_grouped_reference_only_for_lack_of_a_kernel(monkeypatch, wrong_at, timed):
+    monkeypatch.setenv("HAL_SIMULATE", "hcu:gfx936")
+    hal.configure(disable={"portable"})
+    backend, reference = hal.Backend("test", {"hcu"}), registry["grouped_gemm"].reference
+    backend.kernel("grouped_gemm", "only")(lambda lib, a, *rest, **kw: reference(a, *rest, **kw) * (len(a) != wrong_at))
+    hal.register(backend)
+    call = sample("grouped_gemm", M=7, G=2, N=8, K=8)
+    with hal.tuning():
+        run(call)
+    assert [candidate.kernel for candidate in explain(call).candidates if candidate.time_us] == [timed]
+
+
+@pytest.mark.parametrize("command", [["tune", "--model", "deepseek-v4-pro", "--max-rows", "2"], ["bench"]])
+def test_a_cpu_skips_built_in_shapes_that_are_too_large(command, monkeypatch, capsys):
+    op, small = registry["grouped_gemm"], {"M": 1, "G": 2, "N": 8, "K": 8}
+    shapes = [small, *op.contract.models["deepseek-v4-pro"]]
+    monkeypatch.setattr(op, "contract", replace(op.contract, models={"deepseek-v4-pro": shapes}, benchmarks=shapes))
+    monkeypatch.setattr(timing, "copy_bandwidth", lambda device: 1e9)
+    assert cli.main([command[0], op.name, *command[1:], "--device", "cpu"]) == 0
+    shown = capsys.readouterr()
+    assert "G=2 " in shown.out and "G=384" not in shown.out
+    assert "G=384 N=6144 K=7168" in shown.err and "too large for a CPU" in shown.err
