@@ -10,14 +10,7 @@ import sys
 import torch
 
 import hal
-from tests.support.helpers import CPU, assert_meets_contract, explain, reasons, sample
-
-
-def with_padded_pages(cache):
-    pages, page_size, width = cache.shape
-    memory = cache.new_full((pages, page_size * width + 576), 0xFF)
-    return memory[:, :-576].unflatten(1, (page_size, width)).copy_(cache)
-
+from tests.support.helpers import CPU, assert_meets_contract, explain, reasons, sample, with_padded_pages
 
 CHANGES = {
     "as built": lambda tensor: tensor,

@@ -8,7 +8,7 @@ import ops
 from backends.portable.kernels.launch import Launch
 from hal.comparison import relative_error, same_bits
 from hal.definition import registry
-from tests.support.helpers import each_kernel, explain, run, sample
+from tests.support.helpers import each_kernel, explain, results, run, sample
 
 
 def ints(values, device, dtype=torch.int32):
@@ -129,3 +129,69 @@ def test_a_nan_token_stays_in_its_row(device):
         assert all(
             result.flatten(1).isfinite().all(1).tolist() == [True, True, False, True, True] for result in run(call)
         )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From NumPy, in the interpreter.
+@pytest.mark.parametrize(
+    ("op", "name", "case"),
+    [
+        ("rms_norm", "x", {"H": 64}),
+        ("add_rms_norm", "residual", {"H": 64}),
+        ("swiglu", "x", {"D": 64, "limit": 1.0}),
+        ("quant_fp8", "x", {"K": 256}),
+        ("gemm_fp8_block", "a_scale", {"N": 128, "K": 256}),
+        ("grouped_gemm", "a", {"G": 2, "N": 128, "K": 256}),
+        ("grouped_gemm", "a", {"G": 2, "N": 128, "K": 256, "dtype": "fp8"}),
+        ("indexer_logits", "weights", {"tokens": 64}),
+        ("sparse_mla_decode", "q", {"heads": 16, "W": 20, "C": 20}),
+    ],
+)
+def test_a_row_of_nan_changes_no_other(device, op, name, case):
+    call = sample(op, device, M=3, **case)
+    poisoned = call.values[name].float().index_fill(0, ints([1], device, torch.int64), float("nan"))
+    poisoned = call.with_tensors({name: poisoned.to(call.values[name].dtype)})
+    for kernel in each_kernel(call):
+        assert same_bits(*([result[::2] for result in results(one)] for one in (call, poisoned))), kernel
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_infinity_spoils_only_its_own_fp8_group(device, power_of_two):
+    call = sample("quant_fp8", device, M=1, K=384, power_of_two=power_of_two)
+    poisoned = call.with_tensors({"x": call.values["x"].clone()})
+    poisoned.values["x"][0, 130] = float("inf")
+    for kernel in each_kernel(call):
+        assert same_bits(*([result.view(3, -1)[::2] for result in run(one)] for one in (call, poisoned))), kernel
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "add_rms_norm", "swiglu", "quant_fp8"])
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(lambda memory: memory[:, :, 128:256], id="a slice of a projection"),
+        pytest.param(lambda memory: memory[:, 1:, :128], id="some of the heads"),
+        pytest.param(lambda memory: memory.transpose(0, 1)[..., :128], id="heads first"),
+        pytest.param(lambda memory: memory[:1, :, :128].expand(3, -1, -1), id="expanded"),
+        pytest.param(lambda memory: memory[0, 0, 3:131], id="one misaligned row"),
+    ],
+)
+def test_rows_in_any_leading_dimensions(device, op, view):
+    x = view(sample("rms_norm", device, M=6, H=384).values["x"].view(2, 3, 384))
+    call = registry[op].call(*[x] * (1 + (op == "add_rms_norm")))
+    flat = registry[op].call(*(tensor.reshape(-1, 128).contiguous() for tensor in call.tensors.values()))
+    for kernel in each_kernel(call):
+        found = results(call)
+        assert all(result.shape[:-1] == x.shape[:-1] and result.is_contiguous() for result in found)
+        assert max(map(relative_error, [r.view(-1, r.shape[-1]) for r in found], results(flat))) < 5e-3, kernel
+
+
+def test_sparse_bits_do_not_depend_on_neighbours_or_trailing_holes(device):
+    on_gpu = device.type == "cuda"
+    sizes = {"M": 40} if on_gpu else {"M": 3, "heads": 2, "D": 32, "W": 20, "C": 150, "packed": False}
+    call = sample("sparse_mla_decode", device, **sizes)
+    padded = torch.nn.functional.pad(call.values["compressed_slots"], (0, 700), value=-1)
+    with hal.policy(determinism="batch"):
+        for candidate in explain(call).eligible:
+            with hal.policy(force={"sparse_mla_decode": candidate.kernel}):
+                among_others = run(call.with_tensors({"compressed_slots": padded}))[-1:]
+                assert same_bits((among_others,), (run(call.rows(slice(-1, None))),)), candidate.kernel

@@ -9,13 +9,26 @@ import hal
 import ops
 from hal.comparison import Judge, same_bits
 from hal.definition import registry
-from tests.support.helpers import each_kernel, explain, python, run, sample, smallest
+from tests.support.helpers import each_kernel, explain, python, results, run, sample, smallest
 
 pytestmark = pytest.mark.gpu
 
 
-def typical(op, device, rows, seed=0):
-    return sample(op, device, seed, **{registry[op].contract.batch_dims[0]: rows})
+# Each op at its default sizes, and the other ways that an engine calls it.
+VARIANTS = [
+    *(pytest.param(op, {}, id=op) for op in ops.names()),
+    ("mhc_post_pre", {"norm_dtype": "bfloat16"}),
+    ("grouped_gemm", {"dtype": "fp8", "G": 8}),
+    ("sparse_mla_decode", {"packed": False, "compressed": False}),
+]
+
+
+def typical(op, device, rows, seed=0, **case):
+    return sample(op, device, seed, **{registry[op].contract.batch_dims[0]: rows}, **case)
+
+
+def problem_with(call, action):
+    return Judge(call)(explain(call).eligible[0].declared, lambda *_: action())[1]
 
 
 def peak_bytes(call):
@@ -26,19 +39,27 @@ def peak_bytes(call):
     return torch.cuda.max_memory_allocated() - before
 
 
-@pytest.mark.parametrize("op", ops.names())
-def test_every_kernel_is_captured_at_a_new_shape(device, op):
+@pytest.mark.parametrize(("op", "case"), VARIANTS)
+def test_every_kernel_is_captured_at_a_new_shape(device, op, case):
     hal.prepare([op])
     hal.freeze()
-    call = typical(op, device, 5)
-    for _ in each_kernel(call):
-        graph = torch.cuda.CUDAGraph()
+    for kernel in each_kernel(typical(op, device, 5, **case)):
+        call, graph = typical(op, device, 5, **case), torch.cuda.CUDAGraph()
         with hal.tuning(), torch.cuda.graph(graph):
-            results = run(call)
-        for name, tensor in typical(op, device, 5, seed=1).tensors.items():
+            returned = run(call)
+        for name, tensor in typical(op, device, 5, seed=1, **case).tensors.items():
             call.values[name].copy_(tensor // 3 if name == "seq_lens" else tensor)
-        graph.replay()
-        assert Judge(call)(explain(call).eligible[0].declared, lambda *_, results=results: results)[1] is None
+        assert problem_with(call, lambda graph=graph, returned=returned: graph.replay() or returned) is None, kernel
+
+
+@pytest.mark.parametrize(("op", "case"), VARIANTS)
+def test_every_op_is_tuned_and_no_kernel_fails_in_it(device, op, case, caplog):
+    hal.prepare([op])
+    call = typical(op, device, 5, **case)
+    with hal.tuning():
+        run(call)
+    assert explain(call).basis == "plan"
+    assert "is not used" not in caplog.text
 
 
 def test_tuning_waits_for_capture_to_end(device):
@@ -106,16 +127,38 @@ def test_inductor_with_cuda_graphs(device):
         assert torch.equal(compiled(*tensors), layer(*tensors))
 
 
+def test_inductor_writes_a_cache_in_place_and_in_order(device):
+    def layer(kv, cache, slots, q):
+        ops.sparse_cache_write(ops.rms_norm(kv), cache, slots)
+        return ops.sparse_mla_decode(q, cache, slots[:, None], softmax_scale=0.05)
+
+    hal.configure(determinism="run")
+    compiled = torch.compile(layer, fullgraph=True)
+    cache, twin = (torch.zeros(2**13, 64, 584, dtype=torch.uint8, device=device) for _ in range(2))
+    q, slots = torch.ones(5, 64, 512, device=device).bfloat16(), torch.arange(5, device=device).int() * 1000
+    for seed in range(2):
+        kv = sample("rms_norm", device, seed, M=5, H=512).values["x"]
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        result = compiled(kv, cache, slots, q)
+        extra = torch.cuda.max_memory_allocated() - before
+        assert result.any() and torch.equal(result, layer(kv, twin, slots, q))
+    assert torch.equal(cache, twin)
+    assert extra < cache.nbytes / 4
+
+
 def test_threads_on_their_own_streams(device):
     hal.configure(determinism="run")
     calls = [typical(op, device, 3) for op in ops.names()]
-    expected = [run(call) for call in calls]
+    expected = [results(call) for call in calls]
     torch.cuda.synchronize()
 
     def work(number):
         call = calls[number % len(calls)]
         with torch.cuda.stream(torch.cuda.Stream() if number >= len(calls) else None):
-            return same_bits(call.op.as_tuple(run(call)), call.op.as_tuple(expected[number % len(calls)]))
+            if name := call.op.contract.writes:  # Each thread has its own cache.
+                call = call.with_tensors({name: call.values[name].clone()})
+            return same_bits(results(call), expected[number % len(calls)])
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(work, range(200)))
@@ -126,5 +169,5 @@ def test_tensors_on_another_gpu(device):
         pytest.skip("needs two GPUs")
     for op in ops.names():
         call = typical(op, torch.device("cuda", 1), 3)
-        assert Judge(call)(explain(call).eligible[0].declared, lambda *_, call=call: run(call))[1] is None
+        assert problem_with(call, lambda call=call: run(call)) is None
         assert torch.cuda.current_device() == 0

@@ -67,7 +67,7 @@ def test_importing_is_light_and_forked_and_daemon_workers_can_call():
         HAL_SIMULATE="nvidia:sm90",
         TRITON_INTERPRET=None,
     )
-    assert found == [10, [], False, 5.0, "nvidia.trtllm"]
+    assert found == [20, [], False, 5.0, "nvidia.trtllm"]
 
 
 def test_bad_declarations_are_named():

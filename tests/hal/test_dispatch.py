@@ -8,6 +8,8 @@ import torch
 import hal
 import ops
 from hal import dispatch, lifecycle, memo, selection
+from hal.comparison import same_bits
+from hal.definition import registry
 from tests.support.helpers import combine, combine_backend, combine_inputs, explain, reasons, run, sample
 
 
@@ -60,6 +62,81 @@ def test_a_large_operand_is_never_copied():
     assert "b is never copied" in reasons(explain(call))["test.dense"]
     run(call)
     assert pointers[-1] == call.values["b"].data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("op", "case", "names"),
+    [
+        ("rms_norm", {"M": 2, "H": 8}, ["weight"]),
+        ("swiglu", {"M": 2, "D": 8, "separate": True}, ["up"]),
+        ("mhc_pre", {"H": 8, "norm_dtype": "bfloat16"}, ["norm_weight"]),
+        ("sparse_mla_decode", {"heads": 2, "W": 3, "C": 3}, ["sinks"]),
+        ("sparse_mla_decode", {"heads": 2, "W": 3, "C": 3}, ["compressed_cache", "compressed_slots"]),
+    ],
+)
+def test_optional_tensors_come_and_go_between_warm_calls(op, case, names):
+    backend, reference = hal.Backend("test", {"cpu"}), registry[op].reference
+
+    @backend.kernel(op, "planned", planned=True, extras=registry[op].contract.extras)
+    def plan(lib, *args, **kwargs):
+        """Like a real plan, it is right only for tensors like those that it was made for."""
+        first = registry[op].call(*args, **kwargs)
+
+        def planned(*tensors):
+            call = first.with_tensors(dict(zip(first.op.tensors, tensors, strict=True)))
+            assert call.layout == first.layout and call.tensors.keys() == first.tensors.keys()
+            return reference(**call.values)
+
+        return planned
+
+    hal.register(backend)
+    hal.configure(force={op: "test.planned"})
+    given, last = sample(op, **case), names[-1]
+    tensor = given.values[last]
+    shifted = tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+    gapped = torch.stack([tensor, tensor], dim=-1)[..., 0]
+    others = [given.with_tensors(change) for change in (dict.fromkeys(names), {last: shifted}, {last: gapped})]
+    for other in others * 2:
+        for call in (given, other):
+            assert same_bits(call.op.as_tuple(run(call)), call.op.as_tuple(reference(**call.values)))
+
+
+@pytest.mark.parametrize("determinism", ["none", "batch"])
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_kernel_from_before_norm_weight_serves_only_the_calls_without_one(planned, determinism):
+    backend, served = hal.Backend("old", {"cpu"}), []
+
+    def fits(platform, residual, weight, scale, base, *, rms_eps, hc_eps, sinkhorn_iters):
+        return None
+
+    def function(lib, residual, weight, scale, base, *, rms_eps, hc_eps, sinkhorn_iters):
+        def compute(residual, weight, scale, base):
+            served.append(True)
+            return registry["mhc_pre"].reference(residual, weight, scale, base)
+
+        return compute if planned else compute(residual, weight, scale, base)
+
+    backend.kernel("mhc_pre", "pre", accepts=fits, planned=planned, determinism="batch")(function)
+    hal.register(backend)
+    hal.prepare(["mhc_pre"], "cpu")
+    hal.configure(determinism=determinism)
+    normed = sample("mhc_pre", H=8, norm_dtype="float32")
+    for _ in range(2):
+        served.clear()
+        plain = run(normed.with_tensors({"norm_weight": None})).layer_input
+        assert torch.equal(run(normed).layer_input, ops.rms_norm(plain, normed.values["norm_weight"]))
+        assert served == [True]
+    assert reasons(explain(normed))["old.pre"] == "needs norm_weight=None"
+
+
+def test_a_cache_is_written_in_place_or_not_by_that_kernel():
+    backend, op = hal.Backend("test", {"cpu"}), registry["sparse_cache_write"]
+    backend.kernel(op.name, "dense")(lambda lib, *tensors: op.reference(*tensors))
+    hal.register(backend)
+    kv, slots, memory = torch.ones(1, 4), torch.tensor([3]), torch.zeros(2, 2, 8)
+    assert ops.sparse_cache_write(kv, memory[..., :4], slots) is None
+    assert memory.flatten().tolist() == [0] * 24 + [1] * 4 + [0] * 4
+    assert "cache is never copied" in reasons(hal.explain(op.name, kv, memory[..., :4], slots))["test.dense"]
 
 
 def test_an_equal_option_of_another_type_is_still_checked():

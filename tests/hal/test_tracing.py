@@ -3,9 +3,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import ops
-from hal.comparison import same_bits
+from hal.comparison import results_of, same_bits
 from hal.definition import registry
-from tests.support.helpers import combine_backend, combine_inputs, run, sample, smallest
+from tests.support.helpers import combine_backend, combine_inputs, results, run, sample, smallest
 
 
 @pytest.fixture(autouse=True)
@@ -14,48 +14,89 @@ def no_compiled_code():
 
 
 class Calling(torch.nn.Module):
+    """The call as a function of its tensors."""
+
     def __init__(self, call):
         super().__init__()
-        self.name, self.keywords = call.op.name, {name: call.values[name] for name in call.op.keywords}
+        self.name, self.tensors = call.op.name, list(call.tensors)
+        self.others = {name: value for name, value in call.values.items() if name not in self.tensors}
 
     def forward(self, *tensors):
-        return ops.call(self.name, *tensors, **self.keywords)
+        return ops.call(self.name, **dict(zip(self.tensors, tensors, strict=True)), **self.others)
 
 
-def with_rows(op, count):
+# Each op, and those with optional tensors the other way too.
+VARIANTS = [
+    *(pytest.param(op, {}, id=op) for op in ops.names()),
+    ("mhc_post_pre", {"norm_dtype": "bfloat16"}),
+    ("rms_norm", {"weight_dtype": "none"}),
+    ("swiglu", {"separate": True}),
+    ("grouped_gemm", {"dtype": "fp8", "out_dtype": "float32"}),
+    ("sparse_mla_decode", {"compressed": False, "has_sinks": False}),
+]
+
+
+def with_rows(op, count, case):
     contract = registry[op].contract
     if not contract.per_row:
         return sample(op, **{contract.batch_dims[0]: count})
-    return sample(op, **{**contract.samples[0], contract.batch_dims[0]: 33}).rows(torch.arange(count))
+    return sample(op, **{**contract.samples[0], **case, contract.batch_dims[0]: 33}).rows(torch.arange(count))
 
 
-@pytest.mark.parametrize("op", ops.names())
-def test_one_compiled_graph_serves_every_size(op):
+def results_through(function, call):
+    return results_of(call, lambda: function(*call.tensors.values()))
+
+
+@pytest.mark.parametrize(("op", "case"), VARIANTS)
+def test_one_compiled_graph_serves_every_size(op, case):
     graphs = []
+    calls = [with_rows(op, count, case) for count in (11, 33, 7)]  # The first is no other size, or torch ties them.
     compiled = torch.compile(
-        Calling(with_rows(op, 5)), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True
+        Calling(calls[0]), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True
     )
-    for count in (5, 33, 7):
-        call = with_rows(op, count)
-        result, expected = compiled(*call.tensors.values()), run(call)
-        assert type(result) is type(expected)
-        assert same_bits(call.op.as_tuple(result), call.op.as_tuple(expected))
+    for call in calls:
+        assert same_bits(results_through(compiled, call), results(call))
+    assert type(compiled(*call.tensors.values())) is type(run(call))
     assert len(graphs) == 1
     assert f"torch.ops.hal.{op}" in graphs[0].code
 
 
-@pytest.mark.parametrize("op", ops.names())
-def test_export_keeps_the_rows_dynamic(op):
-    first, other, rows = with_rows(op, 5), with_rows(op, 9), torch.export.Dim("rows")
+@pytest.mark.parametrize(("op", "case"), VARIANTS)
+def test_export_keeps_the_rows_dynamic(op, case):
+    first, other, rows = with_rows(op, 11, case), with_rows(op, 9, case), torch.export.Dim("rows")
     shapes = tuple({0: rows} if name in first.per_row or not first.per_row else None for name in first.tensors)
     program = torch.export.export(Calling(first), tuple(first.tensors.values()), dynamic_shapes=(shapes,))
-    assert same_bits(other.op.as_tuple(program.module()(*other.tensors.values())), other.op.as_tuple(run(other)))
+    assert same_bits(results_through(program.module(), other), results(other))
 
 
 @pytest.mark.parametrize("op", ops.names())
-def test_opcheck(op):
+def test_opcheck(op, monkeypatch):
+    def allclose(*tensors, compare=torch.allclose, **options):  # opcheck looks for changed inputs so, even in fp8.
+        return compare(*(t.float() if t.element_size() == 1 else t for t in tensors), **options)
+
+    monkeypatch.setattr(torch, "allclose", allclose)
     outcomes = torch.library.opcheck(getattr(torch.ops.hal, op).default, tuple(smallest(op).values.values()))
     assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("padding", [0, 576])
+def test_compiled_code_keeps_a_write_between_the_reads_around_it(padding):
+    def step(q, kv, cache, slots):
+        before = ops.sparse_mla_decode(q, cache, slots[:, None], softmax_scale=1.0)
+        ops.sparse_cache_write(kv, cache, slots)
+        return before, ops.sparse_mla_decode(q, cache, slots[:, None], softmax_scale=1.0)
+
+    memory = torch.zeros(3, 2 * 584 + padding, dtype=torch.uint8)
+    cache, slots = memory[:, : 2 * 584].unflatten(1, (2, 584)), torch.tensor([3, 4], dtype=torch.int32)
+    compiled, kv = torch.compile(step, backend="aot_eager", fullgraph=True), torch.ones(2, 512)
+    for old, new in ((0, 2), (2, 5)):
+        before, after = compiled(torch.ones(2, 1, 512), kv * new, cache, slots)
+        assert (before.unique().tolist(), after.unique().tolist()) == ([old], [new])
+
+
+def test_a_graph_from_before_norm_weight_still_runs():
+    call = smallest("mhc_pre")
+    assert same_bits(torch.ops.hal.mhc_pre.default(*call.tensors.values(), 1e-6, 1e-6, 20), run(call))
 
 
 def test_compiled_code_still_routes_by_size():

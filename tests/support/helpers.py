@@ -10,7 +10,7 @@ import torch
 import hal
 import ops
 from hal import discovery
-from hal.comparison import Judge
+from hal.comparison import Judge, results_of
 from hal.definition import registry
 from hal.platforms import platform_of
 from hal.probe import prober
@@ -31,12 +31,23 @@ def run(call):
     return call.pass_to(ops.call, call.op.name)
 
 
+def results(call):
+    """As a tuple. For an op that writes a cache, a copy of what it makes of that cache."""
+    return results_of(call, lambda: run(call))
+
+
 def explain(call):
     return call.pass_to(hal.explain, call.op.name)
 
 
 def reasons(why):
     return {candidate.kernel: candidate.reason for candidate in why.candidates}
+
+
+def with_padded_pages(cache):
+    pages, page_size, width = cache.shape
+    memory = cache.new_full((pages, page_size * width + 576), 0xFF)
+    return memory[:, :-576].unflatten(1, (page_size, width)).copy_(cache)
 
 
 def combine_inputs(tokens=2, hidden=16, dtype=torch.float32):
