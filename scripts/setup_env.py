@@ -18,7 +18,10 @@ DEV_EXTRAS = ("dev", "transformers")
 
 
 class Environment:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_dev: bool) -> None:
+        # Compiling all of torch and transformers takes longer than installing them, and the tests import a fraction.
+        self.options = ["--quiet", "--disable-pip-version-check"]
+        self.options += ["--no-compile"] * (is_dev and not sys.dont_write_bytecode)
         self.python = str(folder / "bin" / "python")
         if not (folder / "bin" / "pip").exists():
             print(f"Creating {folder}", flush=True)
@@ -38,7 +41,7 @@ class Environment:
 
     def install(self, *arguments: str, may_fail: bool = False) -> bool:
         print("pip install", *arguments, flush=True)
-        command = [self.python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments]
+        command = [self.python, "-m", "pip", "install", *self.options, *arguments]
         return subprocess.run(command, check=not may_fail, capture_output=may_fail).returncode == 0
 
 
@@ -91,7 +94,7 @@ def main() -> None:
     if stamp.exists() and stamp.read_text() in (f"{state} True", f"{state} {arguments.dev}"):
         return
     try:
-        set_up(Environment(arguments.folder), arguments.dev)
+        set_up(Environment(arguments.folder, arguments.dev), arguments.dev)
     except subprocess.CalledProcessError as error:
         sys.exit(f"Setting up failed at: {' '.join(error.cmd)}")
     stamp.write_text(f"{state} {arguments.dev}")

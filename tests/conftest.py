@@ -11,7 +11,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ops  # noqa: F401
-from tests.support.interpreter import patch_once_a_launch
+from tests.support.interpreter import speed_up
+from tests.support.probing import run_here
 from tests.support.state import forget_everything
 
 pytest_plugins = ["tests.support.lanes"]
@@ -20,7 +21,8 @@ settings.register_profile(
     "quick", max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-patch_once_a_launch()
+if not torch.cuda.is_available():
+    speed_up()
 torch.set_num_threads(1)  # The tests run side by side.
 
 
@@ -52,4 +54,6 @@ def device(monkeypatch, shared_cache):
     if torch.cuda.is_available():
         return torch.device("cuda", 0)
     monkeypatch.setenv("HAL_SIMULATE", "nvidia:sm90")
+    monkeypatch.setenv("HAL_DISABLE", "nvidia")  # In the interpreter, its Triton kernels are just the portable ones.
+    monkeypatch.setattr("hal.probe.runner.run", run_here)
     return torch.device("cpu")

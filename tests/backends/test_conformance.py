@@ -30,3 +30,10 @@ def test_portable(device, op, kernel_id):
 @pytest.mark.parametrize("op", ops.names())
 def test_every_op_has_a_portable_batch_invariant_kernel(op):
     assert any(k.determinism == "batch" and (op, k.id) in PORTABLE for k in discovery.kernels_of(registry[op]))
+
+
+@pytest.mark.parametrize("op", ops.names())
+def test_every_form_of_our_triton_kernels_passes_its_trial(device, op):
+    kernels = [k for k in discovery.kernels_of(registry[op]) if not k.unsupported_on(platform_of(device))]
+    ours = {kernel.id for kernel in kernels if set(kernel.libraries) == {"triton", "backends"}}
+    assert ours and ours <= {kernel.id for kernel in available_kernels(op, device)}

@@ -41,6 +41,7 @@ def machine(platform, *variants, installed=True, **variables):
         "HAL_SIMULATE": platform,
         "STANDIN_ARCH": arch,
         "TRITON_INTERPRET": "1",
+        "STANDIN_QUICK_TRITON": None if "triton" in variables.get("HAL_DISABLE", "").split(",") else "1",
         **variables,
     }
 

@@ -10,3 +10,8 @@ earlier = sys.path[: sys.path.index(os.path.dirname(__file__))]
 for name in [*LIBRARIES.split(), "transformer_engine_torch"]:
     if PathFinder.find_spec(name, earlier) is None:
         sys.modules[name] = None
+
+if os.environ.get("STANDIN_QUICK_TRITON"):  # Only from here does it reach the probe's child too.
+    from tests.support.interpreter import speed_up
+
+    speed_up()

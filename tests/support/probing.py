@@ -1,0 +1,12 @@
+"""The probe without its child process, for tests of our own kernels: starting one for each op takes a minute in all."""
+
+from hal import discovery
+from hal.definition import registry
+from hal.probe import symbols, trial
+
+
+def run_here(jobs, device, on_progress):
+    """In place of `runner.run`."""
+    for job in jobs:
+        kernel = discovery.find_kernel(registry[job["op"]], job["kernel"])
+        yield trial.examine(kernel, symbols.Importer().resolve(kernel, job["homes"]), device, job["case"]).to_json()
