@@ -44,6 +44,10 @@ def ceil_pow2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def floor_pow2(size: int) -> int:
+    return 1 << size.bit_length() - 1
+
+
 def clamp(value: int, least: int, most: int) -> int:
     return max(least, min(value, most))
 

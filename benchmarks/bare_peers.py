@@ -117,7 +117,12 @@ def sparse_mla_decode(call: Call) -> Peers:
     def decode(q: Tensor, cache: Tensor, slots: Tensor, more: Tensor, more_slots: Tensor, sinks: Tensor) -> Any:
         q, sinks = (wide[0], wide[1][:64]) if q.shape[1] < 64 else (q, sinks)
         lists = {"indices": slots[:, None], "extra_indices_in_kvcache": more_slots[:, None]}
-        options = {"softmax_scale": scale, "is_fp8_kvcache": True, "attn_sink": sinks, "extra_k_cache": more[:, :, None]}
+        options = {
+            "softmax_scale": scale,
+            "is_fp8_kvcache": True,
+            "attn_sink": sinks,
+            "extra_k_cache": more[:, :, None],
+        }
         return flash_mla.flash_mla_with_kvcache(
             q[:, None], cache[:, :, None], None, None, 512, schedule, **lists, **options
         )

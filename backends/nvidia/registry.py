@@ -1,10 +1,14 @@
 """The backend object, and what is known of NVIDIA's libraries."""
 
+from typing import Any
+
 import hal
+from backends._common import ON_HOPPER
 from backends.portable.catalog import TRITON
 
 HOPPER_AND_BLACKWELL = frozenset({"sm90", "sm100", "sm103"})
 AMPERE_ON = frozenset({"sm80", "sm86", "sm87", "sm89", "sm120", "sm121", *HOPPER_AND_BLACKWELL})
+ONLY_HOPPER: dict[str, Any] = {"archs": {"sm90"}, "verified": ON_HOPPER}
 
 backend = hal.Backend(
     "nvidia",

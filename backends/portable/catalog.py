@@ -58,7 +58,9 @@ def _aligned_pages(*caches: Tensor | None) -> tuple[bool, str]:
     return is_aligned, "packed pages and tokens that are 4-byte aligned"
 
 
-def _indexer_takes(platform: hal.Platform, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, _: Tensor) -> Any:
+def _indexer_takes(
+    platform: hal.Platform, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, _: Tensor
+) -> Any:
     return require(
         (q.shape[1] <= 128 and q.shape[2] <= 128, "at most 128 heads and D of at most 128"),
         (page_table.shape[1] * k_cache.shape[1] <= 2**30, "at most 2^30 scores a row"),

@@ -93,6 +93,8 @@ CASES = {
     "sparse_mla_decode": [{"M": 4}, {"M": 256, "packed": False}, {"M": 4, "packed": False, "dtype": "float32"}],
     "sparse_cache_write": [{}],
 }
+# They differ in tiling or in a prologue, so one GPU of each size will do.
+_VARIANTS = {"sm90": ("portable.triton_invariant", "nvidia.triton_pdl"), "gfx942": ("portable.triton_invariant",)}
 
 
 def compile_all(arch):
@@ -100,8 +102,9 @@ def compile_all(arch):
     found = {}
     for op, cases in CASES.items():
         kernels = {kernel.id: kernel for kernel in discovery.kernels_of(registry[op])}
-        wanted = [("portable.triton", case) for case in cases] + [("portable.triton_invariant", cases[0])]
-        for name, case in [*wanted, *[("nvidia.triton_pdl", cases[0])] * (arch == "sm90")]:
+        # gfx950 has gfx942's tilings and more room for them, so only its instructions are in question.
+        wanted = [("portable.triton", case) for case in cases[: 1 if arch == "gfx950" else None]]
+        for name, case in [*wanted, *((name, cases[0]) for name in _VARIANTS.get(arch, ()))]:
             if name in kernels:
                 launches = compile_launches(kernels[name], case, arch)
                 found[f"{op} {name} {label(case)}"] = max(launch.metadata.shared for launch in launches)

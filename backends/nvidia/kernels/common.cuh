@@ -1,5 +1,7 @@
 // What the CUDA kernels share. NVRTC has no toolkit headers, so types and instructions are spelt out.
 
+#pragma once
+
 #ifndef IS_FP16
 #define IS_FP16 0
 #endif
@@ -28,6 +30,8 @@ __device__ inline unsigned pack(float low, float high) {
   asm("cvt.rn." HALF_TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+
+__device__ inline float minus_infinity() { return __int_as_float(0xff800000); }
 
 __device__ inline float reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
@@ -63,6 +67,17 @@ __device__ inline void multiply_add(float (&sum)[4], const unsigned (&a)[4], uns
 }
 
 __device__ inline unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
+
+// Four 8 x 8 matrices. Each lane names one row.
+__device__ inline void load_matrices(unsigned (&to)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// For a value that all lanes have. The compiler then knows it too, and keeps what follows in uniform registers.
+__device__ inline int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 // Over the lanes up to and including this one.
 __device__ inline int running_sum(int value) {

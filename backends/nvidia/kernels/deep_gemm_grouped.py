@@ -56,7 +56,9 @@ def plan(lib: SimpleNamespace, a: Tensor, b: Tensor, *_: Tensor, **__: Any) -> R
 
     def run(a: Tensor, b: Tensor, offsets: Tensor, a_scale: Tensor | None, b_scale: Tensor | None) -> Tensor:
         if TILE.value % lib.alignment():  # Anyone in the process may set it, and a mismatch is silently wrong.
-            raise RuntimeError(f"DeepGEMM's row alignment is set to {lib.alignment()}, which does not divide {TILE.value}")
+            raise RuntimeError(
+                f"DeepGEMM's row alignment is set to {lib.alignment()}, which does not divide {TILE.value}"
+            )
         spread_a, row_groups, spread_out, out = new_a(), new_groups(), new_spread_out(), new_out()
         if a_scale is None:
             launch_spread(a, None, offsets, spread_a, None, row_groups)

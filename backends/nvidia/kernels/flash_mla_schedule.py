@@ -82,7 +82,9 @@ def scheduler(
 ) -> Callable[[Tensor | None, Tensor | None], tuple[Tensor, Tensor]]:
     """`line` holds the kernel's `longest`, `cost` and `least_share`."""
     block = max(ceil_pow2(requests), 32)
-    launch = Launch(schedule, target, count, requests=requests, **line, BLOCK=block, num_warps=clamp(block // 256, 1, 32))
+    launch = Launch(
+        schedule, target, count, requests=requests, **line, BLOCK=block, num_warps=clamp(block // 256, 1, 32)
+    )
     new_parts, new_splits = allocator(device, torch.int32, count, 8), allocator(device, torch.int32, requests + 1)
 
     def run(seq_lens: Tensor | None, lengths: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -32,10 +32,16 @@ def _line(rows: int, blocks: int, parts: int) -> dict[str, int]:
 def plan(target: Target, q: Tensor, *lists: Tensor | None, softmax_scale: float, **_: Any) -> Run:
     rows, parts, device = len(q), count_parts(target, q.shape[1]), q.device
     blocks = sum(cdiv(slots.shape[1], _BLOCK) for _, slots in filled_lists(*lists))
-    new_schedule, key = scheduler(target, device, rows, parts, **_line(rows, blocks, parts)), (device, rows, parts, blocks)
+    new_schedule, key = (
+        scheduler(target, device, rows, parts, **_line(rows, blocks, parts)),
+        (device, rows, parts, blocks),
+    )
 
     def schedule() -> tuple[Tensor, Tensor]:
-        stream, is_capturing = torch._C._cuda_getCurrentRawStream(device.index), torch.cuda.is_current_stream_capturing()
+        stream, is_capturing = (
+            torch._C._cuda_getCurrentRawStream(device.index),
+            torch.cuda.is_current_stream_capturing(),
+        )
         kept = _kept.get(key)
         if kept and (kept[1] == stream or is_capturing):  # Another stream could overtake its making.
             return kept[0]

@@ -29,11 +29,14 @@ def _plan(target: Target, a: Tensor, b: Tensor, offsets: Tensor | None, out_dtyp
     blocks = clamp(most_tiles, 1, target.platform.cores)
     launch = nvrtc.Launch(module, "multiply", blocks, 384, "iii", *scalars, shared=_SHARED_BYTES)
     map_of_a, map_of_b = tensor_maps(a[None], _HALF_ROWS, module), tensor_maps(b, _TILE_COLUMNS, module)
+    # Groups end in tiles of half the height. Among many, a counter shares the work better than turns do.
+    is_uneven = groups > 1 and rows >= _HALF_ROWS * groups and most_tiles > 8 * blocks
     new_out = allocator(a.device, out_dtype, rows, columns)
 
     def run(a: Tensor, b: Tensor, offsets: Tensor | None, a_scale: Tensor | None, b_scale: Tensor | None) -> Tensor:
         out = new_out()
-        launch(a_scale, b_scale, offsets, out, maps=(map_of_a(a.data_ptr()), map_of_b(b.data_ptr())))
+        taken = a.new_zeros(1, dtype=torch.int32) if is_uneven else None
+        launch(a_scale, b_scale, offsets, taken, out, maps=(map_of_a(a.data_ptr()), map_of_b(b.data_ptr())))
         return out
 
     return run

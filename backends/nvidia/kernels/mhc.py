@@ -68,7 +68,9 @@ def _plan(
     )
     gate_blocks = cdiv(min(tokens, group), finish_warps)  # A warp makes one token's gates.
     group = gate_blocks * finish_warps
-    blocks = cdiv(tokens, group) * (has_gates * gate_blocks + group * cdiv(hidden, finish_warps * _FINISH_VALUES_A_WARP))
+    blocks = cdiv(tokens, group) * (
+        has_gates * gate_blocks + group * cdiv(hidden, finish_warps * _FINISH_VALUES_A_WARP)
+    )
     finish = nvrtc.Launch(
         module, "finish", blocks, 32 * finish_warps, "iiiff", tokens, group, sinkhorn_iters, rms_eps, hc_eps
     )

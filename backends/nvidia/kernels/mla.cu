@@ -2,17 +2,17 @@
 //
 // A request's splits follow from its own length. They are folded in order into runs of four, and the runs in
 // order into the result. A small batch gives each split a block, and leaves all folding to `merge`. A large one
-// gives each run a block, which folds it in registers: the same arithmetic, with a quarter of the traffic.
+// gives each run a block, which folds it in registers: the same arithmetic, with a quarter of the traffic. A block
+// that has a request's first runs, one after the other, folds those too.
 //
-// Defined by the caller: S, HEADS, PAGE_SIZE, IS_FP16, CHUNK, RUN, MOST_SPLITS, SHARED_BYTES, and
+// Defined by the caller: S, HEADS, PAGE_SIZE, IS_FP16, CHUNK, RUN, MOST_SPLITS, STAGES, SHARED_BYTES, and
 // HAS_DENSE_GROUPS: whether eight tokens in a row lie next to each other.
 
-#include "common.cuh"
 #include "ring.cuh"
+#include "softmax.cuh"
 
 constexpr int D = 576, V = 512, ROWS = S * HEADS, ROW_BLOCKS = (ROWS + 15) / 16;
-constexpr int TILE = 64, STAGES = 3, WARPS = 8, TOKEN_BYTES = 2 * D;
-constexpr float NOTHING = -1e30f;  // Below every score, yet finite: the difference of two is no NaN.
+constexpr int TILE = 64, WARPS = 8, TOKEN_BYTES = 2 * D;
 
 // A tile is eight groups of eight tokens, each group one bulk copy. Tokens within a group share their banks,
 // so a matrix instruction takes one token of each group, and the groups are shifted against each other.
@@ -30,10 +30,6 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __device__ int ceil_div(int size, int block) { return (size + block - 1) / block; }
 __device__ int chunk_of(int length) { return ceil_div(max(CHUNK, ceil_div(length, MOST_SPLITS)), TILE) * TILE; }
-__device__ float power_of_two(float exponent) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
-  return exponent;
-}
 
 // The running maximum and sum of a softmax. Rounding is spelt out, so that both kernels fold alike.
 __device__ float blend(float old, float added, float2 factors) {
@@ -52,18 +48,29 @@ struct __align__(8) Softmax {
 // Sixteen query rows of a request, over one split or one run of its tokens.
 struct Item {
   int request, length, chunk, slot, first_row, first, end;
+  bool is_added;  // To what this block has already left in the slot.
 };
 
 // Every warp works out the whole batch's schedule for itself, 32 requests at a time.
 struct Batch {
   const int* seq_lens;
   int requests, longest, splits_per_slot = 1;
+  int in_a_row = 1;  // The neighbouring slots that a block takes.
 
   __device__ Batch(const int* seq_lens, int requests, int longest, int slots_for_splits)
       : seq_lens(seq_lens), requests(requests), longest(longest) {
-    int splits = 0;
-    for (int first = 0; first < requests; first += 32) splits += slots(length(first));
-    if (__reduce_add_sync(ALL_LANES, splits) > slots_for_splits) splits_per_slot = RUN;
+    int splits = 0, runs = 0, tiles = 0, chunk = 0;
+    for (int first = 0; first < requests; first += 32) {
+      const int own = length(first), own_splits = slots(own);
+      splits += own_splits, runs += ceil_div(own_splits, RUN), tiles += ceil_div(own, TILE);
+      chunk = max(chunk, chunk_of(own));
+    }
+    if (__reduce_add_sync(ALL_LANES, splits) <= slots_for_splits) return;
+    splits_per_slot = RUN;
+    // Runs of unequal length are shared more evenly when they are dealt out in turn.
+    const int each = ceil_div(__reduce_add_sync(ALL_LANES, runs), gridDim.x);
+    const float most_tiles = (float)each * RUN * (__reduce_max_sync(ALL_LANES, chunk) / TILE);
+    if (ROW_BLOCKS == 1 && most_tiles * gridDim.x <= 1.125f * __reduce_add_sync(ALL_LANES, tiles)) in_a_row = each;
   }
   __device__ int length(int first_request) const {
     const int request = first_request + threadIdx.x % 32;
@@ -73,18 +80,23 @@ struct Batch {
     const int splits = ceil_div(length, chunk_of(length));
     return splits_per_slot == 1 ? splits : ceil_div(splits, RUN);
   }
+  // The slot for all the runs of a request that fall to the same block as its first.
+  __device__ int leading_slot(int first, int end) const { return min((first / in_a_row + 1) * in_a_row, end) - 1; }
 
   template <typename Visit>
   __device__ void for_each_item_of_this_block(Visit visit) const {
-    for (int first_request = 0, index = blockIdx.x, before = 0; first_request < requests; first_request += 32) {
+    const int start = blockIdx.x * in_a_row, step = in_a_row > 1 ? 1 : gridDim.x;
+    for (int first_request = 0, index = start, before = 0; first_request < requests; first_request += 32) {
       const int lengths = length(first_request), counts = slots(lengths), ends = before + running_sum(counts);
-      for (unsigned later; (later = __ballot_sync(ALL_LANES, index / ROW_BLOCKS < ends)); index += gridDim.x) {
+      for (unsigned later; (later = __ballot_sync(ALL_LANES, index / ROW_BLOCKS < ends)); index += step) {
+        if (in_a_row > 1 && index == start + in_a_row) return;
         const int owner = __ffs(later) - 1, slot = index / ROW_BLOCKS;
         const int own_length = __shfl_sync(ALL_LANES, lengths, owner), chunk = chunk_of(own_length);
         const long long span = (long long)chunk * splits_per_slot;
-        const int first = (slot - __shfl_sync(ALL_LANES, ends - counts, owner)) * span;
-        visit(Item{first_request + owner, own_length, chunk, slot, index % ROW_BLOCKS * 16, first,
-                   (int)min(first + span, (long long)own_length)});
+        const int first_slot = __shfl_sync(ALL_LANES, ends - counts, owner), first = (slot - first_slot) * span;
+        const int leading = leading_slot(first_slot, __shfl_sync(ALL_LANES, ends, owner));
+        visit(Item{first_request + owner, own_length, chunk, max(slot, leading), index % ROW_BLOCKS * 16, first,
+                   (int)min(first + span, (long long)own_length), first_slot < slot && slot <= leading});
       }
       before = __shfl_sync(ALL_LANES, ends, 31);
     }
@@ -94,23 +106,21 @@ struct Batch {
   __device__ void publish(int4* schedule) const {
     for (int request = threadIdx.x % 32, before = 0; request - threadIdx.x % 32 < requests; request += 32) {
       const int counts = slots(length(request - threadIdx.x % 32)), ends = before + running_sum(counts);
-      if (request < requests) schedule[request] = {ends - counts, counts, RUN / splits_per_slot, 0};
+      const int first = counts ? leading_slot(ends - counts, ends) : ends;
+      if (request < requests) schedule[request] = {first, ends - first, RUN / splits_per_slot, 0};
       before = __shfl_sync(ALL_LANES, ends, 31);
     }
   }
 };
 
 __device__ void copy_in(void* to, const void* from, int bytes, Barrier* barrier) {
-#define COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
   if (ROW_BLOCKS == 1)  // Nobody reads these keys again, so they must not push the partial results out of L2.
-    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;" COPY
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;" BULK_COPY
                  ".L2::cache_hint [%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(to)),
                  "l"(from), "r"(bytes), "r"(shared_address(barrier))
                  : "memory");
   else
-    asm volatile(COPY " [%0], [%1], %2, [%3];" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
-                 "r"(shared_address(barrier))
-                 : "memory");
+    copy_bytes(to, from, bytes, *barrier);
 }
 __device__ void sync_consumers() { asm volatile("bar.sync 1, 256;" ::: "memory"); }
 
@@ -202,14 +212,10 @@ __device__ void consume(Shared& shared, Ring<STAGES>& ring, const Item& item, co
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const bool is_seen = start + (softmax_column + i) % 8 * 8 + softmax_column / 8 < visible;
-      scores.at[i] = is_seen ? scores.at[i] * score_scale : __int_as_float(0xff800000);
+      scores.at[i] = is_seen ? scores.at[i] * score_scale : minus_infinity();
       highest = fmaxf(highest, scores.at[i]);
     }
-#pragma unroll
-    for (int step = 1; step < 16; step *= 4) {
-      const float a = __shfl_xor_sync(ALL_LANES, highest, step), b = __shfl_xor_sync(ALL_LANES, highest, 2 * step);
-      highest = fmaxf(fmaxf(highest, a), fmaxf(b, __shfl_xor_sync(ALL_LANES, highest, 3 * step)));
-    }
+    highest = highest_of_16_lanes(highest);
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores.at[i] = power_of_two(scores.at[i] - highest);
     const float decay = power_of_two(peak - highest);
@@ -228,10 +234,7 @@ __device__ void consume(Shared& shared, Ring<STAGES>& ring, const Item& item, co
 #pragma unroll
     for (int step = 0; step < TILE / 16; ++step) {
       unsigned a[4], b[4];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-                   : "r"(shared_address(&shared.weights[lane % 16][16 * step + lane / 16 * 8]))
-                   : "memory");
+      load_matrices(a, &shared.weights[lane % 16][16 * step + lane / 16 * 8]);
 #pragma unroll
       for (int n = 0; n < 8; n += 2) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -242,8 +245,7 @@ __device__ void consume(Shared& shared, Ring<STAGES>& ring, const Item& item, co
         multiply_add(mixed[n + 1], a, b[2], b[3]);
       }
     }
-    __syncwarp();
-    if (lane == 0) shared.emptied[ring.stage].arrive();
+    shared.emptied[ring.stage].arrive_as_warp();
 
     if (start + TILE < min(split_end, item.end)) continue;
 #pragma unroll
@@ -260,14 +262,28 @@ __device__ void consume(Shared& shared, Ring<STAGES>& ring, const Item& item, co
   }
 
   const long long first_row = (long long)item.slot * ROWS + item.first_row;
+  auto for_each_pair = [&](auto visit) {
 #pragma unroll
-  for (int r = 0; r < 2; ++r)
+    for (int r = 0; r < 2; ++r)
 #pragma unroll
-    for (int n = 0; n < 8; ++n)
-      if (item.first_row + row + 8 * r < ROWS)
-        *(float2*)(partials + (first_row + row + 8 * r) * V + 64 * warp + 8 * n + 2 * quarter) = {folded[n][2 * r],
-                                                                                                  folded[n][2 * r + 1]};
-  if (lane % 16 == 0 && item.first_row + softmax_row < ROWS) softmaxes[first_row + softmax_row] = run;
+      for (int n = 0; n < 8; ++n)
+        if (item.first_row + row + 8 * r < ROWS)
+          visit(r, n, *(float2*)(partials + (first_row + row + 8 * r) * V + 64 * warp + 8 * n + 2 * quarter));
+  };
+  const bool has_softmax = lane % 16 == 0 && item.first_row + softmax_row < ROWS;
+  if (item.is_added) {
+    Softmax earlier = has_softmax ? softmaxes[first_row + softmax_row] : Softmax();
+    for_each_pair([&](int r, int n, float2& pair) { mixed[n][2 * r] = pair.x, mixed[n][2 * r + 1] = pair.y; });
+    sync_consumers();
+    if (has_softmax) shared.fold_factors[softmax_row] = earlier.fold(run), run = earlier;
+    sync_consumers();
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+#pragma unroll
+      for (int n = 0; n < 8; ++n) folded[n][i] = blend(mixed[n][i], folded[n][i], shared.fold_factors[row + i / 2 * 8]);
+  }
+  for_each_pair([&](int r, int n, float2& pair) { pair = {folded[n][2 * r], folded[n][2 * r + 1]}; });
+  if (has_softmax) softmaxes[first_row + softmax_row] = run;
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1)
@@ -335,19 +351,32 @@ __device__ Partial fold_slots(const float* partials, const Softmax* softmaxes, i
 }
 
 // A warp merges 128 columns of one query row.
-extern "C" __global__ void __launch_bounds__(32, 16)
-    merge(const float* partials, const Softmax* softmaxes, const int4* schedule, Half* out, long long first_request) {
-  const int request = blockIdx.x / 4 / ROWS, row = blockIdx.x / 4 % ROWS,
-            column = blockIdx.x % 4 * 128 + 4 * threadIdx.x;
+template <int IN_FLIGHT>
+__device__ void merge(const float* partials, const Softmax* softmaxes, const int4* schedule, Half* out,
+                      long long first_request) {
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x;
+  const int request = thread / (V / 4) / ROWS, row = thread / (V / 4) % ROWS, column = thread % (V / 4) * 4;
   wait_for_previous();
   const int4 own = schedule[request];
   const long long first_row = (long long)own.x * ROWS + row;
   partials += first_row * V + column, softmaxes += first_row;
-  const Partial whole =
-      own.z == 1 ? fold_slots<1, 8>(partials, softmaxes, own.y) : fold_slots<RUN, 16>(partials, softmaxes, own.y);
+  const Partial whole = own.z == 1 ? fold_slots < 1, IN_FLIGHT<8 ? IN_FLIGHT : 8>(partials, softmaxes, own.y)
+                                   : fold_slots<RUN, IN_FLIGHT>(partials, softmaxes, own.y);
   const float inverse = whole.softmax.total == 0.f ? 0.f : reciprocal(whole.softmax.total);  // 0 if it sees no token.
   // Adding 0 takes the sign off a zero, which is all that folding an empty `Partial` could change.
   auto scaled = [&](int c) { return __fmaf_rn(whole.sums.at[c], inverse, 0.f); };
   *(uint2*)(out + ((first_request + request) * ROWS + row) * V + column) = {pack(scaled(0), scaled(1)),
                                                                             pack(scaled(2), scaled(3))};
+}
+
+// Few rows wait for their loads. Many wait for room on a core, so they keep fewer loads in flight.
+extern "C" __global__ void __launch_bounds__(32, 16)
+    merge_few(const float* partials, const Softmax* softmaxes, const int4* schedule, Half* out,
+              long long first_request) {
+  merge<4 * RUN>(partials, softmaxes, schedule, out, first_request);
+}
+extern "C" __global__ void __launch_bounds__(128, 10)
+    merge_many(const float* partials, const Softmax* softmaxes, const int4* schedule, Half* out,
+               long long first_request) {
+  merge<RUN>(partials, softmaxes, schedule, out, first_request);
 }

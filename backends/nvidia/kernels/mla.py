@@ -48,6 +48,7 @@ def plan(
         CHUNK=_CHUNK,
         RUN=_RUN,
         MOST_SPLITS=most_splits,
+        STAGES=2 if requests >= 32 and row_blocks == 1 else 3,  # When memory is the limit, more in flight slows it.
         HAS_DENSE_GROUPS=page_size % 8 == 0 and kv_cache.stride(1) == depth,
         SHARED_BYTES=_SHARED_BYTES,
     )
@@ -59,7 +60,8 @@ def plan(
         attend = nvrtc.Launch(
             module, "attend", min(cores, slots * row_blocks), 384, "qiiiqqqf", *scalars, shared=_SHARED_BYTES
         )
-        launches.append((attend, nvrtc.Launch(module, "merge", count * rows * 4, 32, "q", first)))
+        merge, threads = ("merge_few", 32) if count * rows <= 4 * cores else ("merge_many", 128)
+        launches.append((attend, nvrtc.Launch(module, merge, count * rows * 128 // threads, threads, "q", first)))
     new_out = allocator(q.device, q.dtype, requests, queries, heads, v_dim)
     new_partials = allocator(q.device, torch.float32, slots, rows, v_dim)
     new_softmaxes, new_schedule = (

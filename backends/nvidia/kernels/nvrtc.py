@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 
-_HEADERS = "common.cuh", "ring.cuh"
+_HEADERS = "cluster.cuh", "common.cuh", "ring.cuh", "softmax.cuh", "warpgroup.cuh"
 _SCALAR_TYPES = {"i": ctypes.c_int, "q": ctypes.c_longlong, "f": ctypes.c_float}
 
 
@@ -42,6 +42,11 @@ def compile_source(name: str, **defines: int) -> bytes:
         return binary
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def cluster_room(clusters: int, cores: int) -> int:
+    """The blocks that each may have, a core to a block. Only clusters of up to two can fill every core."""
+    return max(cores * 3 // 4 // clusters, min(cores // clusters, 2))
 
 
 class Module:

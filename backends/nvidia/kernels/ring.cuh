@@ -1,4 +1,7 @@
-// A ring of stages in shared memory, which the copy engine fills while other warps empty it. Needs common.cuh.
+// A ring of stages in shared memory, which the copy engine fills while other warps empty it.
+
+#pragma once
+#include "common.cuh"
 
 struct Barrier {
   unsigned long long state;
@@ -9,6 +12,10 @@ struct Barrier {
   }
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
   }
   // Arrives, and holds the barrier until copies have delivered so many bytes.
   __device__ void expect(int bytes) {
@@ -23,6 +30,14 @@ struct Barrier {
         : "memory");
   }
 };
+
+#define BULK_COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+__device__ inline void copy_bytes(void* to, const void* from, int bytes, Barrier& filled) {
+  asm volatile(BULK_COPY " [%0], [%1], %2, [%3];" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
+               "r"(shared_address(&filled))
+               : "memory");
+}
 
 template <int LENGTH>
 struct Ring {

@@ -4,7 +4,7 @@
 //
 // Defined by the caller: BLOCKS (in a cluster), PAGE_SIZE, COLUMN_STRIDE, IN_FLIGHT (loads a thread).
 
-#include "common.cuh"
+#include "cluster.cuh"
 
 constexpr int THREADS = 1024, WARPS = THREADS / 32, BINS = 2 * THREADS, PASSES = 3;
 
@@ -14,22 +14,13 @@ __device__ unsigned key_of(float score) {
   return bits ^ ((bits >> 31) | 0x80000000);
 }
 
-__device__ void sync_cluster() {
-  if (BLOCKS == 1)
-    __syncthreads();
-  else
-    asm volatile("barrier.cluster.arrive.aligned;\n barrier.cluster.wait.aligned;" ::: "memory");
-}
-
-// The same place in the shared memory of another block of the cluster.
 __device__ int2 read_from(int block, const int2* local) {
   if (BLOCKS == 1) return *local;
   int2 value;
-  asm volatile(
-      "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %2, %3; ld.shared::cluster.v2.u32 {%0,%1}, [remote]; }"
-      : "=r"(value.x), "=r"(value.y)
-      : "r"(shared_address(local)), "r"(block)
-      : "memory");
+  asm volatile("ld.shared::cluster.v2.u32 {%0,%1}, [%2];"
+               : "=r"(value.x), "=r"(value.y)
+               : "r"(address_in(block, local))
+               : "memory");
   return value;
 }
 
@@ -71,7 +62,7 @@ extern "C" __global__ void __cluster_dims__(BLOCKS) __launch_bounds__(THREADS, 1
     for_each_key([&](unsigned key, int, bool is_owned) {
       if (is_owned && (key & known_digits) == prefix) atomicAdd(histogram + (key >> shift & digit_mask), 1);
     });
-    sync_cluster();
+    sync_cluster<BLOCKS>();
 
     const int pair = THREADS - 1 - threadIdx.x;  // Highest bins first.
     int2 counts = {0, 0};
@@ -102,7 +93,7 @@ extern "C" __global__ void __cluster_dims__(BLOCKS) __launch_bounds__(THREADS, 1
   });
   const int2 own = {__reduce_add_sync(ALL_LANES, above), __reduce_add_sync(ALL_LANES, equal)};
   if (lane == 0) by_warp[warp] = own;
-  sync_cluster();
+  sync_cluster<BLOCKS>();
   above = equal = 0;
 #pragma unroll
   for (int other = 0; other < BLOCKS; ++other) {
@@ -130,5 +121,5 @@ extern "C" __global__ void __cluster_dims__(BLOCKS) __launch_bounds__(THREADS, 1
     slots[at] = page_table[position / PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE;
   }
   for (int at = length + block * THREADS + threadIdx.x; at < k; at += BLOCKS * THREADS) slots[at] = positions[at] = -1;
-  if (BLOCKS > 1) sync_cluster();  // No block may end while another reads its memory.
+  if (BLOCKS > 1) sync_cluster<BLOCKS>();  // No block may end while another reads its memory.
 }

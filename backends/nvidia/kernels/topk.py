@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backends._planning import Run, Target, allocator, ceil_pow2, clamp
+from backends._planning import Run, Target, allocator, ceil_pow2, clamp, floor_pow2
 from backends.nvidia.kernels import nvrtc
 
 
@@ -18,10 +18,8 @@ class Tiling(NamedTuple):
 def plan(target: Target, scores: Tensor, seq_lens: Tensor, page_table: Tensor, *, k: int, page_size: int) -> Run:
     rows, longest = len(scores), min(scores.shape[1], page_table.shape[1] * page_size)
     cores = target.platform.cores
-    # Clusters of 4 or 8 cannot fill every core, and only long rows repay the second wave that a full GPU then takes.
-    room = cores // rows if longest > 2**17 else max(cores * 3 // 4 // rows, min(cores // rows, 2))
-    useful = clamp(min(room, longest // 4096), 1, 8)
-    blocks = 1 << (useful.bit_length() - 1)
+    room = cores // rows if longest > 2**17 else nvrtc.cluster_room(rows, cores)  # Only long rows repay a second wave.
+    blocks = floor_pow2(clamp(min(room, longest // 4096), 1, 8))
     tiling = target.tiling(Tiling(blocks, in_flight=clamp(ceil_pow2(longest // (1024 * blocks)), 4, 16)))
     module = nvrtc.load(
         "topk.cu",

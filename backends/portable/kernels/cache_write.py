@@ -48,7 +48,9 @@ def copy_rows(
         at = (pages * PAGE_STRIDE + places * ROW_STRIDE)[:, None] + d.to(tl.int64) * COLUMN_STRIDE
         tl.store(cache + at, values, is_kept[:, None] & (d < D))
     if scales is not None:
-        tl.store(fp8.typed(cache, tl.float32) + pages * (PAGE_STRIDE // 4) + PAGE_SIZE * D // 4 + places, scale, is_kept)
+        tl.store(
+            fp8.typed(cache, tl.float32) + pages * (PAGE_STRIDE // 4) + PAGE_SIZE * D // 4 + places, scale, is_kept
+        )
 
 
 @triton.jit(do_not_specialize=["M", "capacity"])

@@ -85,7 +85,7 @@ class Tiling(NamedTuple):
 def plan(target: Target, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor) -> Run:
     (rows, heads, depth), page_size = q.shape, k_cache.shape[1]
     width = page_table.shape[1] * page_size
-    tiling = target.tiling(Tiling(64, 4, 3 if target.is_roomy else 2, 8))
+    tiling = target.tiling(Tiling(64, 4, 5 if target.is_roomy else 2, 6))
     splits = clamp(tiling.programs * target.platform.cores // rows, 1, cdiv(width, tiling.tile))
     launch = Launch(
         score,

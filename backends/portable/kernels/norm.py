@@ -87,7 +87,7 @@ def plan_add(target: Target, x: Tensor, residual: Tensor | None, weight: Tensor 
         UNIT=unit,
         BLOCK_M=block_m,
         BLOCK_H=block_h,
-        **{"num_warps": clamp(block_h // 512, 4, 16), **(target.tactic or {})},
+        num_warps=clamp(block_h // 512, 4, 8 if residual is None else 16),
     )
     new_rows = allocator(x.device, x.dtype, *x.shape)
 

@@ -58,7 +58,9 @@ def _walk(state, queries, cache, slots, count, capacity, first, step, score_scal
         pages, places = (slot // LAYOUT[0]).to(tl.int64), (slot % LAYOUT[0]).to(tl.int64)
         keys, scores = (), tl.zeros((peak.shape[0], TILE), tl.float32)
         for p in tl.static_range(len(queries)):
-            piece = _piece(cache, pages, places, is_key, LAYOUT, PIECES[p], PIECES[p + 1], D, ENCODING, queries[p].dtype)
+            piece = _piece(
+                cache, pages, places, is_key, LAYOUT, PIECES[p], PIECES[p + 1], D, ENCODING, queries[p].dtype
+            )
             scores = dot(queries[p], tl.trans(piece), scores, "ieee")
             keys = keys + (piece,)  # type: ignore[assignment]
         scores = tl.where(is_key[None, :], scores * score_scale, float("-inf"))
@@ -174,12 +176,12 @@ class Tiling(NamedTuple):
     """For each core; splits make up the number."""
 
 
-def _tiling(target: Target, q: Tensor) -> Tiling:
+def _tiling(target: Target, q: Tensor, cache: Tensor) -> Tiling:
     rows, heads, _ = q.shape
     if q.dtype == torch.float32 or not target.is_roomy:
         return Tiling(16, 16 if q.dtype == torch.float32 else 32, 4, 1, 2)
     if heads >= 64 and (target.invariant or rows * heads >= 1024):
-        return Tiling(64, 64, 8, 1, 1)
+        return Tiling(64, 64, 8, 1 if is_packed(cache) else 2, 1)
     return Tiling(16, 32, 4, 2, 2)
 
 
@@ -192,7 +194,7 @@ def _list(name: str, cache: Tensor | None, slots: Tensor | None) -> dict[str, An
 
 
 def plan(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **_: Any) -> Run:
-    (rows, heads, depth), tiling = q.shape, target.tiling(_tiling(target, q))
+    (rows, heads, depth), tiling = q.shape, target.tiling(_tiling(target, q, lists[0]))
     layouts = _list("window", *lists[:2]) | _list("compressed", *lists[2:])
     tiles, programs = sum(cdiv(layouts[width], tiling.tile) for width in "WC"), rows * cdiv(heads, tiling.block_h)
     most = 1 if target.invariant else clamp(tiling.programs * target.platform.cores // programs, 1, 32)

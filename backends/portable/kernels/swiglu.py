@@ -67,7 +67,6 @@ def plan(target: Target, x: Tensor, up: Tensor | None, *, limit: float | None) -
         UNIT=unit,
         BLOCK_M=block_m,
         BLOCK_D=block_d,
-        **(target.tactic or {}),
     )
     new_out = allocator(x.device, x.dtype, *gate.shape)
 
