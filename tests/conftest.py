@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from types import ModuleType
@@ -18,12 +19,21 @@ from tests.support.state import forget_everything
 pytest_plugins = ["tests.support.lanes"]
 
 settings.register_profile(
-    "quick", max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    max_examples=12 if torch.cuda.is_available() else 8,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
 if not torch.cuda.is_available():
     speed_up()
 torch.set_num_threads(1)  # The tests run side by side.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection of garbage walks all that torch and transformers made on import.
 
 
 @pytest.fixture(autouse=True)

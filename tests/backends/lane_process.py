@@ -1,16 +1,21 @@
 """One process of test_vendor_lanes.py: makes the calls that its argument lists, and prints who served them.
 
+Its second argument says where the probe runs: "here", which spares an import of torch, or "in a child".
+
 A call is an op, a case, and optionally {argument: the name of a function in CHANGES}. Such a call is one that
 `hal verify` does not make, so every vendor's kernel that takes it is held to the contract.
 """
 
 import json
+import os
 import sys
 
 import torch
 
 import hal
+from hal.probe import runner
 from tests.support.helpers import CPU, assert_meets_contract, explain, reasons, sample, with_padded_pages
+from tests.support.probing import run_here
 
 CHANGES = {
     "as built": lambda tensor: tensor,
@@ -48,4 +53,7 @@ def main(listed):
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(json.loads(sys.argv[1]))))
+    if sys.argv[2] == "here":
+        runner.run = run_here
+    print(json.dumps(main(json.loads(sys.argv[1]))), flush=True)
+    os._exit(0)  # Taking torch down in order takes most of a second.

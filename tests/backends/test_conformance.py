@@ -22,7 +22,12 @@ def failures_of(kernel, device):
 
 
 @pytest.mark.parametrize(("op", "kernel_id"), PORTABLE)
-def test_portable(device, op, kernel_id):
+def test_portable(device, op, kernel_id, monkeypatch):
+    monkeypatch.setitem(conformance._REPEATS, "cpu", 2)  # The interpreter has no races.
+    if kernel_id.endswith("_invariant"):
+        # The same code as its sibling, which takes the large cases. A CPU checks invariance on the small ones only.
+        first = registry[op].size_of(registry[op].contract.samples[0])
+        monkeypatch.setattr(conformance, "_LARGEST_ON_A_CPU", max(first, 2**16))
     (kernel,) = [kernel for kernel in available_kernels(op, device) if kernel.id == kernel_id]
     assert failures_of(kernel, device) == []
 

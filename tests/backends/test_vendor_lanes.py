@@ -336,14 +336,16 @@ SCENARIOS = [
 ]
 
 
-def serve(platform, calls, variants=(), **differences):
-    done = python("-m", "tests.backends.lane_process", json.dumps(calls), **machine(platform, *variants, **differences))
+def serve(platform, calls, variants=(), probe="here", **differences):
+    arguments = "-m", "tests.backends.lane_process", json.dumps(calls), probe
+    done = python(*arguments, **machine(platform, *variants, **differences))
     return json.loads(done.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize(("platform", "name", "differences", "served", "reasons"), [lane(*row) for row in SCENARIOS])
 def test_the_expected_kernel_serves(platform, name, differences, served, reasons):
-    found = serve(platform, [call for call, *_ in served], **differences)
+    probe = "in a child" if name == "broken" else "here"  # `hal verify`, above, has the child try a full install.
+    found = serve(platform, [call for call, *_ in served], probe=probe, **differences)
     expected = [kernels for _, *kernels in served]
     assert [order[: len(kernels)] for order, kernels in zip(found["order"], expected, strict=True)] == expected
     for kernel, start in reasons.items():
@@ -390,14 +392,15 @@ def test_the_allinone_leads_the_composed_path_up_to_32_tokens():
 def test_tensorrt_llm_serves_when_trtllm_kernel_ends_the_process(tmp_path):
     shutil.copytree(STANDINS / "nvidia" / "trtllm_kernel", tmp_path / "tensorrt_llm")
     write_files(tmp_path, trtllm_kernel="import os; os._exit(127)")
-    found = serve("nvidia:sm90", [mhc(4)], variants=[tmp_path], HAL_DISABLE="triton")
+    found = serve("nvidia:sm90", [mhc(4)], variants=[tmp_path], probe="in a child", HAL_DISABLE="triton")
     assert found["order"][0][0] == "nvidia.trtllm_fused"
     assert {"tensorrt_llm", "trtllm_kernel"} & set(found["modules"]) == {"tensorrt_llm"}
 
 
 @pytest.mark.lane("nvidia")
 def test_a_disabled_library_is_never_imported():
-    found = serve("nvidia:sm90", [mhc(tokens) for tokens in (1, 32, 33, 128)], HAL_DISABLE="deep_gemm,triton")
+    calls = [mhc(tokens) for tokens in (1, 32, 33, 128)]
+    found = serve("nvidia:sm90", calls, probe="in a child", HAL_DISABLE="deep_gemm,triton")
     assert all(order[0].startswith("nvidia.trtllm") for order in found["order"])
     assert not {"deep_gemm", "triton"} & set(found["modules"])
 

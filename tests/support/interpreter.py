@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import numpy as np
 from triton.language import core
 from triton.runtime import interpreter
 
@@ -50,9 +51,24 @@ def _remembered(function, answers, kind):
     return answers[kind.name]
 
 
+def _shift_for_bf16():
+    """It takes each value apart, to get what a shift gives: it truncates too."""
+    convert = interpreter._convert_float
+
+    def shifted(values, source, target, rounding):
+        if (source, target) == (core.bfloat16, core.float32):
+            return values.astype(np.uint32) << 16
+        if (source, target, rounding) == (core.float32, core.bfloat16, None):
+            return (values.view(np.uint32) >> 16).astype(np.uint16)
+        return convert(values, source, target, rounding)
+
+    interpreter._convert_float = shifted
+
+
 def speed_up():
     _patch_once_a_launch()
     _remember_types()
+    _shift_for_bf16()
     builder = interpreter.interpreter_builder
     # It repeats each integer operation in 64 bits, for an assertion that only its debug mode makes.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

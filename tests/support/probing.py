@@ -1,4 +1,4 @@
-"""The probe without its child process, for tests of our own kernels: starting one for each op takes a minute in all."""
+"""The probe without its child process, for tests in which nothing crashes. Each child takes seconds to start."""
 
 from hal import discovery
 from hal.definition import registry

@@ -1,5 +1,9 @@
-"""Hides the real vendor libraries that lie later on the path, so that a lane is the same on any machine."""
+"""Hides the real vendor libraries that lie later on the path, so that a lane is the same on any machine.
 
+It also makes a lane's many processes quicker.
+"""
+
+import gc
 import os
 import sys
 from importlib.machinery import PathFinder
@@ -11,6 +15,7 @@ for name in [*LIBRARIES.split(), "transformer_engine_torch"]:
     if PathFinder.find_spec(name, earlier) is None:
         sys.modules[name] = None
 
+gc.set_threshold(100_000)  # Collecting is a fifth of the time that torch takes to import.
 if os.environ.get("STANDIN_QUICK_TRITON"):  # Only from here does it reach the probe's child too.
     from tests.support.interpreter import speed_up
 
