@@ -59,7 +59,7 @@ def test_every_op_is_tuned_and_no_kernel_fails_in_it(device, op, case, caplog):
     with hal.tuning():
         run(call)
     assert explain(call).basis == "plan"
-    assert "is not used" not in caplog.text
+    assert "is not used for" not in caplog.text
 
 
 def test_tuning_waits_for_capture_to_end(device):

@@ -191,10 +191,11 @@ def test_every_op_is_tuned_on_the_call_that_it_meets(op):
 
 
 def test_a_kernel_on_trial_never_gets_the_live_cache():
-    backend, op = hal.Backend("test", {"cpu"}), registry["sparse_cache_write"]
+    backend, op, given = hal.Backend("test", {"cpu"}), registry["sparse_cache_write"], []
 
     @backend.kernel(op.name, "wild")
     def wild(lib, kv, cache, slots):
+        given.append(cache)
         op.reference(kv, cache, slots)
         if len(kv) == 7:
             cache.zero_()
@@ -204,6 +205,7 @@ def test_a_kernel_on_trial_never_gets_the_live_cache():
     twin.pass_to(op.reference)
     with hal.tuning():
         run(call)
+    assert all(cache.data_ptr() != call.values["cache"].data_ptr() for cache in given)
     assert torch.equal(call.values["cache"], twin.values["cache"])
     assert "in tuning it gave a wrong answer" in reasons(explain(call))["test.wild"]
 
