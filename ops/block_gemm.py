@@ -114,7 +114,7 @@ _SMALL: Case = {"M": 3, "N": 128, "K": 256}
         benchmarks=[
             {"M": rows, "N": columns, "K": depth}
             for columns, depth in ((4096, 8192), (32768, 1024))
-            for rows in (1, 32, 128, 4096)
+            for rows in (1, 32, 128, 512, 4096)
         ],
     )
 )

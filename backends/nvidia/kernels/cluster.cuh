@@ -22,6 +22,10 @@ __device__ inline unsigned address_in(int block, const void* local) {
   return remote;
 }
 
+__device__ inline void arrive_at(int block, void* barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(block, barrier)) : "memory");
+}
+
 // `to` and the barrier that counts the bytes are the other block's.
 __device__ inline void send_bytes(int block, void* to, const void* from, int bytes, void* barrier) {
   asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(

@@ -2,8 +2,9 @@
 //
 // A cluster takes ROWS by COLUMNS of the result, and splits K among its blocks. They add their sums in order,
 // through each other's shared memory. A warpgroup's left operand is 64 tall, so with fewer rows it is the weights.
+// With IS_PAIRED, K is not split: two blocks take neighbouring columns, and each copies half of the rows for both.
 //
-// Defined by the caller: N, K, ROWS, COLUMNS, SPLITS, STAGES, IS_FP16 and SHARED_BYTES.
+// Defined by the caller: N, K, ROWS, COLUMNS, SPLITS, IS_PAIRED, STAGES, IS_FP16 and SHARED_BYTES.
 
 #define IS_SCALED 1
 #define SWAPS (ROWS < 64)
@@ -11,6 +12,8 @@
 #include "cluster.cuh"
 #include "warpgroup.cuh"
 
+constexpr bool IS_SMALL = ROWS * COLUMNS <= 8192;
+constexpr int SHARERS = 1 + IS_PAIRED, BLOCKS = SPLITS * SHARERS;
 constexpr int CONSUMERS = 2 * (SWAPS ? COLUMNS : ROWS), THREADS = CONSUMERS + 32;
 constexpr int ALL_STEPS = (K + STEP_BYTES - 1) / STEP_BYTES, MOST_STEPS = (ALL_STEPS + SPLITS - 1) / SPLITS;
 constexpr int SLICE = (ROWS + SPLITS - 1) / SPLITS;  // The rows that a block adds up.
@@ -42,7 +45,10 @@ __device__ void produce(Shared& shared, const Share& share, const TensorMap& a, 
     shared.emptied[ring.stage].await(ring.parity ^ 1);
     filled.expect((COLUMNS + ROWS) * STEP_BYTES);
     copy_box(shared.b[ring.stage], b, step, share.first_column, 0, filled);
-    copy_box(shared.a[ring.stage], a, step, share.first_row, 0, filled);
+    if (const int half = blockIdx.x % 2 * (ROWS / 2); IS_PAIRED)
+      copy_box_for_both(shared.a[ring.stage] + half * STEP_BYTES, a, step, share.first_row + half, filled);
+    else
+      copy_box(shared.a[ring.stage], a, step, share.first_row, 0, filled);
   }
 }
 
@@ -85,7 +91,11 @@ __device__ void consume(Shared& shared, const Share& share) {
     after_products();
     await_products<0>();
     products.pin();
-    shared.emptied[ring.stage].arrive_as_warp();
+    __syncwarp();
+    if (!IS_PAIRED)
+      shared.emptied[ring.stage].arrive_as_warp();
+    else if (threadIdx.x % 32 < 2)
+      arrive_at(threadIdx.x % 2, &shared.emptied[ring.stage]);
 #pragma unroll
     for (int i = 0; i < SUM_COLUMNS / 2; ++i) {
       const float2 pair = scales[SWAPS ? i / 4 : 0];
@@ -137,20 +147,21 @@ __device__ void add_and_store(const Shared& shared, const Share& share, int spli
   }
 }
 
-extern "C" __global__ void __cluster_dims__(SPLITS) __launch_bounds__(THREADS, ROWS* COLUMNS <= 8192 ? 2 : 1)
+extern "C" __global__ void __cluster_dims__(BLOCKS) __launch_bounds__(THREADS, IS_SMALL ? 2 : 1)
     multiply(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, const float* a_scale,
              const float* b_scale, Half* out, int rows, int row_tiles) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  const int split = blockIdx.x % SPLITS, tile = blockIdx.x / SPLITS, first_row = tile % row_tiles * ROWS;
+  const int split = blockIdx.x % SPLITS, tile = blockIdx.x / BLOCKS, first_row = tile % row_tiles * ROWS;
   const int first_step = split * ALL_STEPS / SPLITS;
-  const Share share = {first_row, min(rows - first_row, ROWS), tile / row_tiles * COLUMNS, first_step,
+  const int first_column = (tile / row_tiles * SHARERS + blockIdx.x % SHARERS) * COLUMNS;
+  const Share share = {first_row, min(rows - first_row, ROWS), first_column, first_step,
                        (split + 1) * ALL_STEPS / SPLITS - first_step};
   a_scale += (long long)first_row * ALL_STEPS + first_step;
-  b_scale += (long long)(share.first_column / 128) * ALL_STEPS + first_step;
+  b_scale += (long long)(min(first_column, N - 1) / 128) * ALL_STEPS + first_step;
   if (threadIdx.x < STAGES) {
     shared.filled[threadIdx.x].init(1);
-    shared.emptied[threadIdx.x].init(CONSUMERS / 32);
+    shared.emptied[threadIdx.x].init(SHARERS * CONSUMERS / 32);
   } else if (threadIdx.x == CONSUMERS) {
     shared.has_received.init(1);
     prefetch_map(a), prefetch_map(b), prefetch(b_scale);
@@ -159,9 +170,10 @@ extern "C" __global__ void __cluster_dims__(SPLITS) __launch_bounds__(THREADS, R
   arrive_in_cluster();
   wait_then_release();
   if (uniform(threadIdx.x) == CONSUMERS) {
+    if (IS_PAIRED) await_cluster();
     if (threadIdx.x == CONSUMERS) produce(shared, share, a, b);
     __syncwarp();
-    await_cluster();
+    if (!IS_PAIRED) await_cluster();
     arrive_in_cluster();
   } else {
     load_scales(shared, share, a_scale, b_scale);

@@ -48,6 +48,7 @@ def plan(target: Target, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor,
     room = _HALF_A_CORE if fixed_bytes + min(steps, 4) * stage_bytes <= _HALF_A_CORE else _WHOLE_CORE
     stages = clamp(min(steps, (room - fixed_bytes) // stage_bytes), 3, 16)
     shared = cdiv(fixed_bytes + stages * stage_bytes, 1024) * 1024
+    sharers = 2 if height == 128 and splits == 1 else 1
     module = nvrtc.load(
         "thin_gemm.cu",
         a.device,
@@ -56,13 +57,15 @@ def plan(target: Target, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor,
         ROWS=height,
         COLUMNS=width,
         SPLITS=splits,
+        IS_PAIRED=sharers == 2,
         STAGES=stages,
         IS_FP16=out_dtype == torch.float16,
         SHARED_BYTES=shared,
     )
-    blocks, threads = row_tiles * cdiv(columns, width) * splits, 2 * (width if height < 64 else height) + 32
+    blocks = row_tiles * cdiv(columns, width * sharers) * sharers * splits
+    threads = 2 * (width if height < 64 else height) + 32
     launch = nvrtc.Launch(module, "multiply", blocks, threads, "ii", rows, row_tiles, shared=shared)
-    map_of_a, map_of_b = tensor_maps(a[None], height, module), tensor_maps(b[None], width, module)
+    map_of_a, map_of_b = tensor_maps(a[None], height // sharers, module), tensor_maps(b[None], width, module)
     new_out = allocator(a.device, out_dtype, rows, columns)
 
     def run(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:

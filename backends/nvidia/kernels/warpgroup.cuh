@@ -22,6 +22,15 @@ __device__ inline void copy_box(void* to, const TensorMap& map, int step, int ro
       : "memory");
 }
 
+// To the same place, and the same barrier, in both blocks of a cluster.
+__device__ inline void copy_box_for_both(void* to, const TensorMap& map, int step, int row, Barrier& filled) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, 0}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(step * STEP_BYTES), "r"(row), "r"(shared_address(&filled)), "h"((unsigned short)3)
+      : "memory");
+}
+
 // Where a box lies, as a product takes it.
 __device__ inline unsigned place_of(const char* box) { return (shared_address(box) & 0x3ffff) / 16; }
 
