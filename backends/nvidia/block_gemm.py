@@ -9,7 +9,7 @@ from torch import Tensor
 import hal
 from backends._common import ON_HOPPER, require
 from backends._planning import Run
-from backends.nvidia.registry import HOPPER_AND_BLACKWELL, backend
+from backends.nvidia.registry import HOPPER_AND_BLACKWELL, ONLY_HOPPER, backend
 from ops.grouped import result_dtype
 
 
@@ -54,6 +54,20 @@ def deep_gemm(lib: SimpleNamespace, a: Tensor, a_scale: Tensor, b: Tensor, b_sca
     out = a.new_empty(len(a), len(b), dtype=torch.bfloat16)
     lib.gemm((a, a_scale), (b, b_scale), out)
     return out
+
+
+@backend.kernel(
+    "gemm_fp8_block",
+    "deep_gemm_turned",
+    needs={"gemm": "deep_gemm:fp8_gemm_nt", "triton": "triton", "plan": "backends.nvidia.kernels.deep_gemm_dense:plan"},
+    accepts=_deep_gemm_takes,
+    determinism="run",
+    priority=lambda platform, a, a_scale, *_, **__: 85 if _is_by_columns(a_scale) else 105,
+    planned=True,
+    **ONLY_HOPPER,
+)
+def deep_gemm_turned(lib: SimpleNamespace, a: Tensor, a_scale: Tensor, b: Tensor, *_: Tensor, **__: Any) -> Run:
+    return lib.plan(lib, a_scale, len(b))
 
 
 @backend.kernel(

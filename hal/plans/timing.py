@@ -22,6 +22,7 @@ K = TypeVar("K", bound=Hashable)
 
 _ROTATION_BYTES = 160 * 10**6  # Well past any GPU's L2 cache.
 _MOST_INPUT_SETS = 48
+_MOST_SPARE_BYTES = 8 * 2**30
 _ROUNDS = 15
 _FAR_BEHIND = 4.0
 _HOST_ROUND_US = 2000.0
@@ -57,6 +58,10 @@ def rotating(call: Call) -> list[Call]:
     """Copies of the inputs, so that a kernel reads them from memory as it does in a model."""
     size = sum(span(tensor) * tensor.element_size() for tensor in call.tensors.values())
     count = min(_MOST_INPUT_SETS if call.device.type == "cuda" else 4, _ROTATION_BYTES // max(size, 1))
+    traffic = call.op.contract.traffic
+    if count < 2 and traffic and call.device.type == "cuda":  # The cache may still hold the few experts that it reads.
+        spare = min(torch.cuda.mem_get_info(call.device)[0] // 4, _MOST_SPARE_BYTES)
+        count = min(_MOST_INPUT_SETS, math.ceil(_ROTATION_BYTES / max(traffic(call), 1)), 1 + spare // size)
     return [call, *(call.with_tensors({n: _twin(t) for n, t in call.tensors.items()}) for _ in range(count - 1))]
 
 

@@ -1,11 +1,13 @@
 """Our Triton kernels under the checks of `hal verify`: on the GPU, or else in the interpreter."""
 
+import itertools
+
 import pytest
 
 import ops
 from hal import conformance, discovery
-from hal.definition import registry
-from hal.platforms import platform_of
+from hal.definition import META, registry
+from hal.platforms import Platform, platform_of
 from hal.probe import prober
 from tests.support.helpers import available_kernels
 
@@ -42,3 +44,15 @@ def test_every_form_of_our_triton_kernels_passes_its_trial(device, op):
     kernels = [k for k in discovery.kernels_of(registry[op]) if not k.unsupported_on(platform_of(device))]
     ours = {kernel.id for kernel in kernels if set(kernel.libraries) == {"triton", "backends"}}
     assert ours and ours <= {kernel.id for kernel in available_kernels(op, device)}
+
+
+@pytest.mark.parametrize("op", ops.names())
+def test_no_edge_of_a_batch_turns_a_batch_invariant_kernel_away(op):
+    """A call that it refused would raise under "batch", since another kernel would change the bits."""
+    hopper, contract = Platform("nvidia", "sm90", cores=132), registry[op].contract
+    kernels = [k for k in discovery.kernels_of(registry[op]) if k.determinism == "batch" and not k.is_reference]
+    for kernel, case in itertools.product(kernels, contract.edge_cases):
+        call = registry[op].build(case, META)
+        usual = registry[op].build(call.case | dict.fromkeys(contract.batch_dims, 16), META)
+        if not call.is_empty and not kernel.refusal(hopper, usual):
+            assert kernel.refusal(hopper, call) is None, (kernel.id, case)

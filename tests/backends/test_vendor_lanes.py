@@ -137,7 +137,7 @@ SCENARIOS = [
             (SWIGLU, "nvidia.flashinfer"),
             (CLAMPED_SWIGLU, "reference"),
             (QUANT, "nvidia.sgl_kernel", "nvidia.flashinfer"),
-            (block_gemm(), "nvidia.deep_gemm", "nvidia.flashinfer"),
+            (block_gemm(), "nvidia.deep_gemm_turned", "nvidia.deep_gemm", "nvidia.flashinfer"),
             (grouped(), "nvidia.deep_gemm_bf16"),
             (grouped(dtype="float8_e4m3fn"), "nvidia.deep_gemm_fp8"),
             (logits(), "nvidia.deep_gemm", "nvidia.deep_gemm_fp4_api"),

@@ -9,6 +9,7 @@ import hal
 import ops
 from hal.comparison import Judge, same_bits
 from hal.definition import registry
+from hal.plans.timing import rotating
 from tests.support.helpers import each_kernel, explain, python, results, run, sample, smallest
 
 pytestmark = pytest.mark.gpu
@@ -171,3 +172,9 @@ def test_tensors_on_another_gpu(device):
         call = typical(op, torch.device("cuda", 1), 3)
         assert problem_with(call, lambda call=call: run(call)) is None
         assert torch.cuda.current_device() == 0
+
+
+def test_timing_rotates_large_weights_of_which_a_call_reads_little(device):
+    few, all_of_them = (sample("grouped_gemm", device, M=rows, G=32) for rows in (2, 512))
+    assert len({call.values["b"].data_ptr() for call in rotating(few)}) >= 5
+    assert len(rotating(all_of_them)) == 1

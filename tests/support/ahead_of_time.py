@@ -94,7 +94,14 @@ CASES = {
     "sparse_cache_write": [{}],
 }
 # They differ in tiling or in a prologue, so one GPU of each size will do.
-_VARIANTS = {"sm90": ("portable.triton_invariant", "nvidia.triton_pdl"), "gfx942": ("portable.triton_invariant",)}
+_VARIANTS = {"sm90": ("portable.triton_invariant", "nvidia.triton_pdl"), "gfx90a": ("portable.triton_invariant",)}
+
+
+def _is_telling(case, arch):
+    """For an op's further cases, which take minutes in all. AMD's targets share their tilings."""
+    if arch.startswith("sm"):
+        return case.get("dtype") != "float32"  # Far below the limit.
+    return arch == "gfx90a" or (arch == "gfx942" and "fnuz" in case.get("dtype", ""))
 
 
 def compile_all(arch):
@@ -102,8 +109,7 @@ def compile_all(arch):
     found = {}
     for op, cases in CASES.items():
         kernels = {kernel.id: kernel for kernel in discovery.kernels_of(registry[op])}
-        # gfx950 has gfx942's tilings and more room for them, so only its instructions are in question.
-        wanted = [("portable.triton", case) for case in cases[: 1 if arch == "gfx950" else None]]
+        wanted = [("portable.triton", case) for case in cases if case is cases[0] or _is_telling(case, arch)]
         for name, case in [*wanted, *((name, cases[0]) for name in _VARIANTS.get(arch, ()))]:
             if name in kernels:
                 launches = compile_launches(kernels[name], case, arch)

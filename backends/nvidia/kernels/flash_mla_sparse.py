@@ -23,6 +23,8 @@ _kept: dict[tuple[Any, ...], tuple[tuple[Tensor, Tensor], int]] = {}
 def _line(rows: int, blocks: int, parts: int) -> dict[str, int]:
     """Shares that end where rows end, unless cutting across rows balances them by more than it costs."""
     share = cdiv(blocks, parts // rows) if rows <= parts else blocks * cdiv(rows, parts)
+    if share < blocks <= share + _MERGE_COST:
+        share = blocks
     time = share + _START_COST * cdiv(rows, parts) + _MERGE_COST * (share < blocks)
     if time <= max(rows * (blocks + _START_COST) / parts, _START_COST + 1) + _START_COST + _MERGE_COST:
         return {"longest": blocks * _BLOCK, "cost": -blocks % min(share, blocks), "least_share": share}

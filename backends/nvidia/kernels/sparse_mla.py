@@ -17,6 +17,12 @@ class Tiling(NamedTuple):
     splits: int
 
 
+def _splits(clusters: int, tiles: int, cores: int) -> int:
+    """A core holds two blocks, but only clusters of two are packed well. On a busy GPU, a lone tile repays no block."""
+    room = max(cores // clusters, 2) if clusters <= cores else 1
+    return floor_pow2(clamp(min(room, tiles if room >= 8 else tiles // 2), 1, 8))
+
+
 def _scalars(cache: Tensor | None, slots: Tensor | None) -> tuple[int, ...]:
     if cache is None or slots is None:
         return 0, 0, 0, 0
@@ -26,8 +32,8 @@ def _scalars(cache: Tensor | None, slots: Tensor | None) -> tuple[int, ...]:
 
 def plan(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **_: Any) -> Run:
     clusters, (window, compressed) = len(q) * cdiv(q.shape[1], 16), lists[::2]
-    room = target.platform.cores // clusters  # A core holds two blocks, but only pairs are packed well.
-    tiling = target.tiling(Tiling(4 if target.invariant else floor_pow2(clamp(room, 2, 8)) if room else 1))
+    tiles = sum(cdiv(slots.shape[1], 32) for slots in lists[1::2] if slots is not None)
+    tiling = target.tiling(Tiling(4 if target.invariant else _splits(clusters, tiles, target.platform.cores)))
     module = nvrtc.load(
         "sparse_mla.cu",
         q.device,

@@ -17,9 +17,10 @@ class Tiling(NamedTuple):
 
 def plan(target: Target, scores: Tensor, seq_lens: Tensor, page_table: Tensor, *, k: int, page_size: int) -> Run:
     rows, longest = len(scores), min(scores.shape[1], page_table.shape[1] * page_size)
-    cores = target.platform.cores
-    room = cores // rows if longest > 2**17 else nvrtc.cluster_room(rows, cores)  # Only long rows repay a second wave.
-    blocks = floor_pow2(clamp(min(room, longest // 4096), 1, 8))
+    room = nvrtc.cluster_room(rows, target.platform.cores)
+    # Long rows repay the second wave that clusters of 4 take on a full GPU. Only they repay clusters of 8.
+    most = clamp(room, min(target.platform.cores // rows, 4), 8) if longest > 2**17 else min(room, 4)
+    blocks = floor_pow2(max(min(most, longest // 4096), 1))
     tiling = target.tiling(Tiling(blocks, in_flight=clamp(ceil_pow2(longest // (1024 * blocks)), 4, 16)))
     module = nvrtc.load(
         "topk.cu",

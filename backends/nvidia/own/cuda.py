@@ -44,6 +44,18 @@ def _grouped_takes(a: Tensor, b: Tensor, *_: Any, out_dtype: torch.dtype | None,
     )
 
 
+def _grouped_priority(platform: hal.Platform, a: Tensor, b: Tensor, *_: Tensor, **__: Any) -> int:
+    """With a row or so to an expert, the portable kernel's narrower tiles fill the GPU better."""
+    return 200 if len(a) > len(b) else 48
+
+
+def _dense_priority(platform: hal.Platform, a: Tensor, a_scale: Tensor, b: Tensor, *_: Tensor, **__: Any) -> int:
+    """DeepGEMM leads in a long prefill, and where one wave of 128 x 128 tiles goes through a long K."""
+    rows, depth = a.shape
+    is_one_long_wave = rows > 256 and depth > 4096 and 0.5 < rows * len(b) / 128**2 / platform.cores <= 1
+    return 95 if rows >= 2048 or is_one_long_wave else 200
+
+
 def _mla_takes(
     q: Tensor, kv_cache: Tensor, *_: Tensor, v_dim: int, q_scale: Any, kv_scale: Any, **__: Any
 ) -> str | None:
@@ -66,7 +78,7 @@ def _indexer_takes(q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tens
         (q.dtype == torch.float8_e4m3fn, "e4m3fn"),
         (q.shape[1] <= 64 and q.shape[2] == 128, "at most 64 heads, and D = 128"),
         (k_cache.shape[1] % 64 == 0, "pages of a multiple of 64 tokens"),
-        (len(k_cache) and 0 < page_table.shape[1] * k_cache.shape[1] <= 2**30, "a page, and 1 to 2^30 scores a row"),
+        (len(k_cache) and page_table.shape[1] * k_cache.shape[1] <= 2**30, "a page, and at most 2^30 scores a row"),
         (_has_aligned_rows(k_cache, 1) and k_cache.stride(0), "pages that start at multiples of 16 bytes"),
     )
 
@@ -80,12 +92,13 @@ def _sparse_takes(q: Tensor, *lists: Any, **_: Any) -> str | None:
     )
 
 
-def _sparse_priority(platform: hal.Platform, q: Tensor, window_cache: Tensor, *_: Any, **__: Any) -> int:
+def _sparse_priority(platform: hal.Platform, q: Tensor, *lists: Any, **_: Any) -> int:
     """Ours reads the caches again for every 16 heads. FlashMLA takes 64 at a time, and pads fewer."""
     rows, heads, _depth = q.shape
-    if heads <= 16 or rows <= (256 if heads <= 32 else 256 // heads):
+    listed = sum(slots.numel() for slots in lists[1::2] if slots is not None)
+    if heads <= 16 or (heads <= 32 and rows <= 256) or heads * listed <= 300_000:
         return 200
-    return 90 if is_packed(window_cache) or rows * heads <= 2048 else 60
+    return 90 if is_packed(lists[0]) or rows * heads <= 2048 else 60
 
 
 def _cuda(op: str, plan: str, takes: Any, priority: Any = 200, **traits: Any) -> None:
@@ -107,12 +120,19 @@ _cuda(
 )
 _cuda("mhc_pre", "mhc:plan_pre", _mhc_takes, extras=catalog.NORM)
 _cuda("hc_head", "mhc:plan_pre", _mhc_takes)
-_cuda("grouped_gemm", "grouped_gemm:plan_grouped", _grouped_takes, strided=("b",), adapts_to_batch=False)
+_cuda(
+    "grouped_gemm",
+    "grouped_gemm:plan_grouped",
+    _grouped_takes,
+    _grouped_priority,
+    strided=("b",),
+    adapts_to_batch=False,
+)
 _cuda(
     "gemm_fp8_block",
     "thin_gemm:plan",
     lambda a, a_scale, b, b_scale, **options: _grouped_takes(a, b[None], **options),
-    priority=lambda platform, a, *_, **__: 200 if len(a) < 2048 else 95,
+    priority=_dense_priority,
     strided=("b",),
     tactics={f"{h}x{w}": {"rows": h, "columns": w, "splits": 1} for h, w in ((64, 64), (128, 128), (128, 256))},
 )
@@ -130,6 +150,8 @@ _cuda(
     "topk_transform",
     "topk:plan",
     lambda scores, *_, **__: require((scores.shape[1] <= 2**30, "L of at most 2^30")),
+    # Ours reads the scores several times, which is cheap only while the L2 cache holds most of them.
+    priority=lambda platform, scores, *_, **__: 200 if scores.numel() <= 2**24 else 95,
     strided=("scores",),
     tactics={f"blocks{blocks}": {"blocks": blocks} for blocks in (1, 2, 4, 8)},
     adapts_to_batch=False,

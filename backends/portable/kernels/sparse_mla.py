@@ -181,7 +181,8 @@ def _tiling(target: Target, q: Tensor, cache: Tensor) -> Tiling:
     if q.dtype == torch.float32 or not target.is_roomy:
         return Tiling(16, 16 if q.dtype == torch.float32 else 32, 4, 1, 2)
     if heads >= 64 and (target.invariant or rows * heads >= 1024):
-        return Tiling(64, 64, 8, 1 if is_packed(cache) else 2, 1)
+        has_room_for_two = target.platform.arch == "sm90" and not is_packed(cache)
+        return Tiling(64, 64, 8, 1 + has_room_for_two, 1)
     return Tiling(16, 32, 4, 2, 2)
 
 
