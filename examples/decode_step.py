@@ -2,6 +2,7 @@
 
 The same code runs on a CPU and on any vendor's GPU. There it is captured as one CUDA graph, replayed while the
 requests grow, and compared with eager calls. Torch is left with the rotation, the routing and the bookkeeping.
+Random weights leave many near ties, which fp8 rounding can turn, so two devices may print different tokens.
 """
 
 import argparse
