@@ -31,7 +31,15 @@ def blas_gemm(lib: SimpleNamespace, a: Tensor, b: Tensor, **_: Any) -> Tensor:
 
 
 def block_gemm_takes(
-    platform: hal.Platform, a: Tensor, b: Tensor, out_dtype: torch.dtype, column_multiple: int
+    column_multiple: int,
+    platform: hal.Platform,
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    *,
+    out_dtype: torch.dtype,
+    **_: Any,
 ) -> str | None:
     columns, depth = b.shape
     return require(

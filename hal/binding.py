@@ -47,7 +47,7 @@ def as_run(call: Call, function: Callable[..., Any], lib: SimpleNamespace | None
     return _applier(call.op, lib is not None, call.extras)(function, lib, *options)
 
 
-def _row_by_row(call: Call) -> Any:
+def row_by_row(call: Call) -> Any:
     """A library picks its algorithm by shape and address, so each row goes alone, in memory of its own."""
     op, per_row = call.op, call.per_row
     rows = [
@@ -64,7 +64,7 @@ def run_reference(call: Call, batch_invariant: bool = False) -> Any:
             return run_reference(call, batch_invariant)
     if not batch_invariant or call.is_empty:
         return op.reference(**call.values)
-    return op.contract.batch_invariant(**call.values) if op.contract.batch_invariant else _row_by_row(call)
+    return op.contract.batch_invariant(**call.values) if op.contract.batch_invariant else row_by_row(call)
 
 
 def _bind_plainly(kernel: Kernel, lib: SimpleNamespace, call: Call, batch_invariant: bool) -> Run:

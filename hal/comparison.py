@@ -29,9 +29,12 @@ def outcome_of(call: Call, action: Callable[[], Any]) -> Any:
         operand.copy_(before)
 
 
-def results_of(call: Call, action: Callable[[], Any]) -> Results:
-    outcome = outcome_of(call, action)
+def _as_results(call: Call, outcome: Any) -> Results:
     return tuple(outcome) if call.op.result_type else (outcome,)
+
+
+def results_of(call: Call, action: Callable[[], Any]) -> Results:
+    return _as_results(call, outcome_of(call, action))
 
 
 def expected_results(call: Call) -> Results:
@@ -113,8 +116,7 @@ class Judge:
         problem = None if call.op.contract.writes else _malformed(call, returned)
         if problem:
             return math.inf, problem
-        results = tuple(returned) if call.op.result_type else (returned,)
-        lossy = kernel.is_lossy(platform_of(call.device), call)
+        results, lossy = _as_results(call, returned), kernel.is_lossy(platform_of(call.device), call)
         error = error_of(call, results, self.expected)
         if error == 0 and call.op.contract.canonical and kernel.determinism != "none" and not lossy:
             has_nan = any(tensor.isnan().any() for tensor in call.tensors.values())

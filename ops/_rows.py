@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hal.arguments import Arguments
+from hal.binding import row_by_row
 from hal.definition import Call, registry
-from ops._common import ACTIVATIONS, fresh
+from ops._common import ACTIVATIONS
 
 
 def check_rows(args: Arguments, name: str, tensor: Tensor, width: str) -> None:
@@ -24,18 +24,13 @@ def rounding_tolerance(call: Call) -> float:
     return 1e-5 if call.case["dtype"] == "float32" else 5e-3
 
 
-def row_by_row(op_name: str) -> Callable[..., Any]:
-    """The op's reference under "batch": torch's vector and scalar code round differently."""
+def invariant_reference(op_name: str) -> Callable[..., Any]:
+    """The op's reference under "batch", a row at a time: torch's vector and scalar code round differently."""
 
     def run(**values: Any) -> Any:
-        op = registry[op_name]
-        leading = values["x"].shape[:-1]
-        per_row = Call(op, values, {}, values["x"].device).per_row
-        matrices = {name: tensor.reshape(-1, tensor.shape[-1]) for name, tensor in per_row.items()}
-        rows = [
-            op.as_tuple(op.reference(**{**values, **{n: fresh(t[row], t.dtype) for n, t in matrices.items()}}))
-            for row in range(math.prod(leading))
-        ]
-        return op.as_result([torch.stack(parts).view(*leading, -1) for parts in zip(*rows, strict=True)])
+        call, leading = registry[op_name].checked(values), values["x"].shape[:-1]
+        matrices = {name: tensor.reshape(-1, tensor.shape[-1]) for name, tensor in call.per_row.items()}
+        results = call.op.as_tuple(row_by_row(call.with_tensors(matrices)))
+        return call.op.as_result([result.view(*leading, -1) for result in results])
 
     return run

@@ -10,7 +10,7 @@ from hal.definition import Built, Contract
 from hal.entry import define_op
 from hal.inputs import Inputs
 from ops._common import FLASH, PRO, fresh, widened
-from ops._rows import check_rows, rounding_tolerance, row_by_row
+from ops._rows import check_rows, invariant_reference, rounding_tolerance
 
 
 def _check(args: Arguments, x: Tensor, up: Tensor | None, limit: float | None) -> None:
@@ -63,7 +63,7 @@ def _build(make: Inputs, M: int = 1, D: int = 2048, dtype: str = "bfloat16", sep
         ],
         batch_dims=("M",),
         per_row=lambda x, up, **_: ("x",) if up is None else ("x", "up"),
-        batch_invariant=row_by_row("swiglu"),
+        batch_invariant=invariant_reference("swiglu"),
         models={FLASH: [{"M": 32768, "D": 2048, "limit": 10.0}], PRO: [{"M": 32768, "D": 3072, "limit": 10.0}]},
         benchmarks=[{"M": 6}, {"M": 192}, {"M": 24576}, {"M": 24576, "D": 3072, "limit": 10.0}],
     )

@@ -11,7 +11,7 @@ from hal.definition import Built, Contract
 from hal.entry import define_op
 from hal.inputs import Inputs
 from ops._common import ACTIVATIONS, FLASH, PRO, fresh, widened
-from ops._rows import check_rows, rounding_tolerance, row_by_row
+from ops._rows import check_rows, invariant_reference, rounding_tolerance
 
 
 class AddRmsNorm(NamedTuple):
@@ -61,7 +61,7 @@ def _contract(name: str, per_row: tuple[str, ...], allocate: Any) -> Contract:
         ],
         batch_dims=("M",),
         per_row=per_row,
-        batch_invariant=row_by_row(name),
+        batch_invariant=invariant_reference(name),
         models={FLASH: [{"M": 4096, "H": 4096}], PRO: [{"M": 4096, "H": 7168}]},
         benchmarks=[{"M": rows, "H": hidden} for rows, hidden in ((1, 4096), (32, 7168), (16384, 4096), (16384, 7168))],
     )

@@ -27,9 +27,9 @@ declare(
 
 
 def _block_takes(
-    platform: hal.Platform, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, out_dtype: torch.dtype, **_: Any
+    platform: hal.Platform, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, **options: Any
 ) -> str | None:
-    return shared.block_gemm_takes(platform, a, b, out_dtype, column_multiple=128) or require(
+    return shared.block_gemm_takes(128, platform, a, a_scale, b, b_scale, **options) or require(
         (is_dense(b.T), "b stored transposed, as b.T.contiguous().T gives it")
     )
 

@@ -1,5 +1,6 @@
 """The block-scaled GEMM on FlashInfer's kernel for Blackwell, which takes any scales where DeepGEMM's does not."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,23 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-import hal
 from backends._common import STAND_IN
 from backends._shared_adapters import block_gemm_takes
 from backends.nvidia.registry import backend
-
-
-def _takes(
-    platform: hal.Platform, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, out_dtype: torch.dtype, **_: Any
-) -> str | None:
-    return block_gemm_takes(platform, a, b, out_dtype, column_multiple=128)
 
 
 @backend.kernel(
     "gemm_fp8_block",
     "flashinfer_groupwise",
     needs={"gemm": "flashinfer.gemm:gemm_fp8_nt_groupwise"},
-    accepts=_takes,
+    accepts=functools.partial(block_gemm_takes, 128),
     archs={"sm100", "sm103", "sm120", "sm121"},
     priority=90,
     verified=STAND_IN,

@@ -1,5 +1,6 @@
 """The GEMMs: bf16 to fp32, fp8 with block scales, and the experts'."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,17 +45,11 @@ declare(
 )(shared.blas_gemm)
 
 
-def _block_takes(
-    platform: hal.Platform, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, out_dtype: torch.dtype, **_: Any
-) -> str | None:
-    return shared.block_gemm_takes(platform, a, b, out_dtype, column_multiple=64)
-
-
 @declare(
     "gemm_fp8_block",
     "aiter",
     needs={"gemm": "aiter:gemm_a8w8_blockscale"},
-    accepts=_block_takes,
+    accepts=functools.partial(shared.block_gemm_takes, 64),
     may_refuse=[{"out_dtype": "float16"}],
 )
 def block_gemm(
