@@ -59,9 +59,10 @@ def rotating(call: Call) -> list[Call]:
     size = sum(span(tensor) * tensor.element_size() for tensor in call.tensors.values())
     count = min(_MOST_INPUT_SETS if call.device.type == "cuda" else 4, _ROTATION_BYTES // max(size, 1))
     traffic = call.op.contract.traffic
-    if count < 2 and traffic and call.device.type == "cuda":  # The cache may still hold the few experts that it reads.
+    read = traffic(call) if count < 2 and traffic and call.device.type == "cuda" else size
+    if read < size / 4:  # The cache may still hold the few experts that it reads.
         spare = min(torch.cuda.mem_get_info(call.device)[0] // 4, _MOST_SPARE_BYTES)
-        count = min(_MOST_INPUT_SETS, math.ceil(_ROTATION_BYTES / max(traffic(call), 1)), 1 + spare // size)
+        count = min(_MOST_INPUT_SETS, math.ceil(_ROTATION_BYTES / max(read, 1)), 1 + spare // size)
     return [call, *(call.with_tensors({n: _twin(t) for n, t in call.tensors.items()}) for _ in range(count - 1))]
 
 
