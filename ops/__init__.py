@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # At run time, the families' ops and result types come from t
     from ops.moe import *
     from ops.norm import *
     from ops.quant import *
+    from ops.rope import *
     from ops.sampling import *
 else:
 
