@@ -10,9 +10,10 @@ from hal.op.registry import all_ops as _all_ops
 from hal.op.registry import find_op as _find_op
 from hal.op.registry import registry as _registry
 
-_ON_DEMAND = ("integrations", "models")
+_ON_DEMAND = ("deepseek_v4", "integrations", "models")
 
 if TYPE_CHECKING:  # At run time, the families' ops and result types come from the scan below.
+    from ops import deepseek_v4 as deepseek_v4
     from ops import integrations as integrations
     from ops.activation import *
     from ops.attention import *

@@ -74,6 +74,8 @@ def set_up(environment: Environment, is_dev: bool) -> None:
 
     # Without dependencies, or pip might "repair" a vendor's torch by installing PyPI's Triton over its own.
     environment.install("--no-deps", "--editable", str(ROOT))
+    if is_dev:  # transformers loads a quantised checkpoint only with it, and it asks for torch.
+        environment.install("--no-deps", "accelerate>=1.15,<2")
     wanted = ["numpy"]  # torch warns at every import without it.
     for line in environment.ask(
         "import importlib.metadata as m; print(*m.requires('kernel-hal'), sep='\\n')"
