@@ -26,7 +26,7 @@ def test_rows_meet_their_groups_weight_and_rows_of_no_group_give_zero(tensor, dt
 def test_the_grouped_reference_needs_no_values_on_the_host(monkeypatch):
     call = sample("grouped_gemm", M=9, G=4, N=8, K=16, dtype="float32", ragged=True)
     expected = run(call)
-    monkeypatch.setattr("ops.moe.is_readable", lambda tensor: False)  # As on a GPU.
+    monkeypatch.setattr("ops.moe.grouped.is_readable", lambda tensor: False)  # As on a GPU.
     torch.testing.assert_close(run(call), expected)
 
 
