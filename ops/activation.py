@@ -25,7 +25,7 @@ def halves(x: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     return (x[..., :middle], x[..., middle:]) if up is None else (x, up)
 
 
-def _check(args: Arguments, x: Tensor, up: Tensor | None, limit: float | None) -> None:
+def check_swiglu(args: Arguments, x: Tensor, up: Tensor | None, limit: float | None) -> None:
     check_rows(args, "x", x, "D")
     args.case["separate"] = up is not None
     if up is not None:
@@ -34,6 +34,10 @@ def _check(args: Arguments, x: Tensor, up: Tensor | None, limit: float | None) -
         args.fail("x", "an even last dimension, the gate and then the other half", f"shape {list(x.shape)}")
     else:
         args.case["D"] //= 2
+    check_limit(args, limit)
+
+
+def check_limit(args: Arguments, limit: float | None) -> None:
     if limit is not None:
         args.number("limit", limit)
         if limit <= 0:
@@ -44,14 +48,14 @@ def _outputs(x: Tensor, up: Tensor | None, **_: Any) -> Tensor:
     return x.new_empty(halves(x, up)[0].shape)
 
 
-def _inputs(make: Inputs, M: int = 1, D: int = 2048, dtype: str = "bfloat16", separate: bool = False) -> Built:
+def swiglu_inputs(make: Inputs, M: int = 1, D: int = 2048, dtype: str = "bfloat16", separate: bool = False) -> Built:
     return tuple(make.normal(M, width, dtype=dtype, std=3.0) for width in ([D, D] if separate else [2 * D]))
 
 
 swiglu = define_op(
-    inputs=_inputs,
+    inputs=swiglu_inputs,
     tolerance=rounding_tolerance,
-    check=_check,
+    check=check_swiglu,
     outputs=_outputs,
     samples=[
         {"M": 3, "D": 64, "limit": 2.0},

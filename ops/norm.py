@@ -39,7 +39,7 @@ def normalised(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return fresh(rows if weight is None else rows * weight, x.dtype)
 
 
-def _check(args: Arguments, x: Tensor, weight: Tensor | None, eps: float, **given: Tensor) -> None:
+def check_norm(args: Arguments, x: Tensor, weight: Tensor | None, eps: float, **given: Tensor) -> None:
     check_rows(args, "x", x, "H")
     if "residual" in given:
         args.tensor("residual", given["residual"], tuple(x.shape), x.dtype)
@@ -49,7 +49,7 @@ def _check(args: Arguments, x: Tensor, weight: Tensor | None, eps: float, **give
     args.number("eps", eps, least=0)
 
 
-def _inputs(
+def norm_inputs(
     count: int, make: Inputs, M: int = 1, H: int = 4096, dtype: str = "bfloat16", weight_dtype: str | None = "same"
 ) -> Built:
     rows = [make.normal(M, H, dtype=dtype, std=2.0) for _ in range(count)]
@@ -60,9 +60,9 @@ def _inputs(
 
 def _definition(name: str, per_row: tuple[str, ...], outputs: Callable[..., Any]) -> hal.define_op:
     return define_op(
-        inputs=functools.partial(_inputs, len(per_row)),
+        inputs=functools.partial(norm_inputs, len(per_row)),
         tolerance=rounding_tolerance,
-        check=_check,
+        check=check_norm,
         outputs=outputs,
         samples=[
             {"M": 3, "H": 64},

@@ -55,7 +55,7 @@ def is_registered_here(kernel: Kernel) -> bool:
 
 @functools.cache
 def reference_of(op: Op) -> Kernel:
-    strided, extras = frozenset(op.never_copied), frozenset(op.contract.extras)
+    strided, extras = frozenset(op.never_copied), frozenset((*op.contract.extras, *op.contract.features))
     return Kernel(op=op.name, id=REFERENCE, function=op.reference, determinism="batch", strided=strided, extras=extras)
 
 

@@ -68,7 +68,7 @@ class Kernel:
         """What in the declaration does not fit the op."""
         for keyword, names, valid in [
             ("strided", self.strided, op.tensors),
-            ("extras", self.extras, op.contract.extras),
+            ("extras", self.extras, (*op.contract.extras, *op.contract.features)),
             ("formats", self.formats, op.weights),
             ("may_refuse", [name for fields in self.may_refuse for name in fields], op.fields),
         ]:
@@ -103,6 +103,9 @@ class Kernel:
         for name in call.extras:
             if name not in self.extras:
                 return f"needs {name}=None"
+        for name, is_used_by in call.op.contract.features.items():
+            if name not in self.extras and is_used_by(call):
+                return f"does not take {name}"
         for name in () if self.is_reference else call.op.weights:
             wanted, given = self.formats.get(name), call.case.get(name + FORMAT_SUFFIX)
             if given != (wanted and wanted.id) and call.values[name] is not None:

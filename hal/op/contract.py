@@ -51,6 +51,8 @@ class Contract:
     """Operands that the fp64 reference gets unwidened: it widens them piece by piece, or their dtype is an encoding."""
     extras: tuple[str, ...] = ()
     """Optional tensors, last in the signature, that only the kernels which declare them know of."""
+    features: Mapping[str, Callable[["Call"], bool]] = field(default_factory=dict)
+    """Kinds of call that came after the op's release. Only the kernels that name one in their `extras` get it."""
     error: Callable[["Call", Results, Results], float] | None = None
     """For results that relative L2 cannot judge. Gets the call, its results and the expected ones."""
     canonical: bool = False

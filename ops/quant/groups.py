@@ -37,12 +37,16 @@ def _quantised_here(x: Tensor, *, group_size: int, power_of_two: bool, fp8_dtype
 
 def quantised(x: Tensor, group_size: int, power_of_two: bool, dtype: torch.dtype) -> QuantFp8:
     width, largest = x.shape[-1], torch.finfo(dtype).max
-    group_size = min(group_size, width)
-    groups = pad(widened(x), (0, -width % group_size)).unflatten(-1, (-1, group_size))
-    amax = groups.detach().abs().amax(-1, keepdim=True).clamp(min=FLOOR)
+    groups, amax = groups_and_amax(x, group_size)
     scales = _power_of_two_scale(amax, largest) if power_of_two else amax / largest
     values = (groups / scales).clamp(-largest, largest).flatten(-2)[..., :width]
     return QuantFp8(fresh(values, dtype), fresh(scales.squeeze(-1), torch.float32))
+
+
+def groups_and_amax(x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    group_size = min(group_size, x.shape[-1])
+    groups = pad(widened(x), (0, -x.shape[-1] % group_size)).unflatten(-1, (-1, group_size))
+    return groups, groups.detach().abs().amax(-1, keepdim=True).clamp(min=FLOOR)
 
 
 def _power_of_two_scale(amax: Tensor, largest: float) -> Tensor:
@@ -54,13 +58,17 @@ def _power_of_two_scale(amax: Tensor, largest: float) -> Tensor:
 
 def _check(args: Arguments, x: Tensor, group_size: int, power_of_two: bool, fp8_dtype: torch.dtype | None) -> None:
     check_rows(args, "x", x, "K")
+    check_options(args, group_size, power_of_two, fp8_dtype)
+
+
+def check_options(args: Arguments, group_size: int, power_of_two: bool, fp8_dtype: torch.dtype | None) -> None:
     args.integer("group_size", group_size, least=1)
     args.flag("power_of_two", power_of_two)
     if fp8_dtype is not None:
         args.dtype("fp8_dtype", fp8_dtype, FP8)
 
 
-def _outputs(x: Tensor, *, group_size: int, fp8_dtype: torch.dtype | None, **_: Any) -> QuantFp8:
+def quant_outputs(x: Tensor, *, group_size: int, fp8_dtype: torch.dtype | None, **_: Any) -> QuantFp8:
     values = x.new_empty(x.shape, dtype=fp8_dtype or platform_of(x.device).fp8_dtype)
     return QuantFp8(values, x.new_empty(*x.shape[:-1], -(-x.shape[-1] // group_size), dtype=torch.float32))
 
@@ -87,8 +95,12 @@ def _error(call: Call, results: Results, expected: Results) -> float:
     if x.numel() == 0:
         return 0.0
     exact = x.double() / spread(exact_scales, x.shape[-1], call.case["group_size"])
+    return worst_error(values, nearest, exact, (scales / exact_scales - 1).abs())
+
+
+def worst_error(values: Tensor, nearest: Tensor, exact: Tensor, scale_errors: Tensor) -> float:
     further = (values.double() - exact).abs() - (nearest.double() - exact).abs()
-    errors = (further / exact.abs().clamp(min=1e-30)).max(), (scales / exact_scales - 1).abs().max()
+    errors = (further / exact.abs().clamp(min=1e-30)).max(), scale_errors.max()
     return max(error.nan_to_num(math.inf, math.inf).item() for error in errors)
 
 
@@ -96,7 +108,7 @@ quant_fp8 = define_op(
     inputs=_inputs,
     tolerance=1e-5,
     check=_check,
-    outputs=_outputs,
+    outputs=quant_outputs,
     error=_error,
     samples=[
         {"M": 3, "K": 256, "tiny": True},
