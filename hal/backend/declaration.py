@@ -109,14 +109,19 @@ class Backend:
             self.on_change = on_change
 
     def weight_format(
-        self, name: str, *, pack: Callable[[Tensor], Tensor], unpack: Callable[[PackedWeight], Tensor]
+        self,
+        name: str,
+        *,
+        pack: Callable[[Tensor], Tensor],
+        unpack: Callable[[PackedWeight], Tensor],
+        holds: Callable[[Tensor], bool] | None = None,
     ) -> WeightFormat:
-        """Declare the layout "<backend>.<name>", for a kernel's `formats`. Both functions are plain torch."""
+        """Declare the layout "<backend>.<name>", for a kernel's `formats`. The functions are plain torch."""
         format_id = f"{self.name}.{name}"
         if format_id in self._formats:
             raise ArgumentError(f"{format_id} is already a weight format")
         self._formats.add(format_id)
-        packed.formats[format_id] = WeightFormat(format_id, pack, unpack)
+        packed.formats[format_id] = WeightFormat(format_id, pack, unpack, holds)
         return packed.formats[format_id]
 
     def kernel(
@@ -140,6 +145,7 @@ class Backend:
         in_place: bool = False,
         simulable: bool = True,
         verified: str = "",
+        on_demand: bool = False,
     ) -> Callable[[F], F]:
         """Declare the decorated function as the kernel "<backend>.<name>" of `op`."""
         kernel_id = f"{self.name}.{name}"
@@ -176,6 +182,7 @@ class Backend:
                 in_place=in_place,
                 simulable=simulable,
                 verified=verified,
+                on_demand=on_demand,
             )
             # A kernel of an op that is yet to be defined is checked when it is probed.
             if op in registry and (mismatch := kernel.mismatch(registry[op])):

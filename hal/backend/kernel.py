@@ -50,6 +50,7 @@ class Kernel:
     in_place: bool = False
     simulable: bool = True
     verified: str = ""
+    on_demand: bool = False
 
     @property
     def is_reference(self) -> bool:

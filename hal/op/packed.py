@@ -26,6 +26,8 @@ class WeightFormat:
     id: str
     pack: Callable[[Tensor], Tensor]
     unpack: Callable[["PackedWeight"], Tensor]
+    holds: Callable[[Tensor], bool] | None = None
+    """Whether it has room for a weight's values, where some have none."""
 
     def packed(self, weight: Tensor) -> "PackedWeight":
         data = self.pack(weight.detach())

@@ -183,6 +183,11 @@ def has_entries(op: str, platform: Platform) -> bool:
     return op in _in_force(platform).ops
 
 
+def winners(platform: Platform) -> set[tuple[str, str]]:
+    """By op and kernel id."""
+    return {(e.op, e.winner) for e in _in_force(platform).everything().values() if e.device == str(platform)}
+
+
 def entries_for(
     call: Call, platform: Platform, determinism: Determinism, versions: Mapping[str, str]
 ) -> tuple[list[Entry], list[str]]:

@@ -16,7 +16,7 @@ from hal.op.registry import find_op, registry
 from hal.plans import store
 from hal.platforms import Platform
 from hal.platforms.devices import is_capturing, on_device, platform_of, resolve_device
-from hal.probe import prober
+from hal.probe import prober, symbols
 from hal.probe.coverage import Coverage
 from hal.selection import policies, set_aside
 from hal.selection.policies import Policy
@@ -59,6 +59,18 @@ def is_put_off(kernel: Kernel, platform: Platform, disabled: prober.Disabled) ->
     return any(kernel in kernels and platform_of(key[1]) == platform for key, kernels in list(_called.items()))
 
 
+def _due(kernels: Iterable[Kernel], platform: Platform, disabled: prober.Disabled) -> list[Kernel]:
+    """All but the `on_demand` ones that are installed, and that no call, policy or plan has chosen."""
+    policy, planned = policies.current(), store.winners(platform)
+
+    def can_wait(kernel: Kernel) -> bool:
+        is_named = policy.forced(kernel.op) == kernel.id or (kernel.op, kernel.id) in planned
+        is_chosen = is_named or prober.is_loaded(kernel, platform, disabled)
+        return not is_chosen and all(map(symbols.is_installed, kernel.libraries))
+
+    return [kernel for kernel in kernels if not (kernel.on_demand and can_wait(kernel))]
+
+
 def prepare(ops: Iterable[str] | None = None, device: torch.device | str | int | None = None) -> None:
     """Probe and import the kernels of these ops (default: all) now, for `device` (default: the current GPU)."""
     discovery.backends()
@@ -75,9 +87,8 @@ def prepare(ops: Iterable[str] | None = None, device: torch.device | str | int |
         return
     set_aside.retry_all()
     store.local()  # A plan that cannot be read should fail now, not at the first call.
-    prober.probe(
-        [kernel for op in chosen for kernel in discovery.kernels_of(op, platform)], place, disabled, retry=True
-    )
+    kernels = [kernel for op in chosen for kernel in discovery.kernels_of(op, platform)]
+    prober.probe(_due(kernels, platform, disabled), place, disabled, retry=True)
     for op in chosen:
         _prepared.add((op, platform, disabled))
         for kernel in _load_available(op, platform, disabled):
@@ -86,7 +97,8 @@ def prepare(ops: Iterable[str] | None = None, device: torch.device | str | int |
 
 
 def _load_available(op: Op, platform: Platform, disabled: prober.Disabled) -> list[Kernel]:
-    verdicts = ((kernel, prober.known(kernel, platform, disabled)) for kernel in discovery.kernels_of(op, platform))
+    kernels = _due(discovery.kernels_of(op, platform), platform, disabled)
+    verdicts = ((kernel, prober.known(kernel, platform, disabled)) for kernel in kernels)
     available = [kernel for kernel, verdict in verdicts if verdict and verdict.status == "available"]
     return [kernel for kernel in available if prober.load(kernel, platform, disabled) is not None]
 
@@ -118,7 +130,7 @@ def freeze() -> None:
     disabled_now = policies.current().disable
     for device, disabled in dict.fromkeys(key[1:] for key in list(_called)):
         kernels = [k for key, called in list(_called.items()) if key[1:] == (device, disabled) for k in list(called)]
-        prober.probe(kernels, device, disabled | disabled_now)
+        prober.probe(_due(kernels, platform_of(device), disabled | disabled_now), device, disabled | disabled_now)
     for op, platform, disabled in list(_prepared):
         _load_available(op, platform, disabled | disabled_now)  # New shapes may choose any of them.
     set_aside.retry_all()

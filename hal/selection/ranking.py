@@ -30,6 +30,7 @@ from hal.selection.policies import Policy
 from hal.version import __version__
 
 NOT_PROBED = "it has not been probed or imported, and cannot be now: call hal.prepare first"
+NOT_DEMANDED = "it is probed only on demand, and cannot be now: make this call before hal.freeze()"
 # Under "batch", kernels are judged with every batch dimension at these sizes instead of the call's own.
 _REPRESENTATIVE_SIZES = (16, 1, 4099)
 
@@ -60,7 +61,7 @@ def _obstacle(kernel: Kernel, verdict: Verdict | None, call: Call, platform: Pla
         return "autograd is recording for an input, and only the reference has gradients"
     needs_import = not prober.is_loaded(kernel, platform, policy.disable)
     if lifecycle.is_frozen() and (verdict is None or (needs_import and not verdict.awaits_call)):
-        return NOT_PROBED
+        return kernel.refusal(platform, call) or NOT_DEMANDED if kernel.on_demand else NOT_PROBED
     agreement = store.agreements.get(platform)
     agreed = agreement.kernels.get((kernel.op, kernel.id)) if agreement else {}
     if agreed is None:
@@ -192,10 +193,12 @@ def rank(
     use_plan: bool = True,
     all_vendors: bool = False,
     only_best: bool = False,
+    with_trials: bool = True,
 ) -> Explanation:
     """Probes what has to be. `device` is the call's, except for a call made of meta tensors.
 
-    With `only_best`, kernels are probed best first until one passes, and those after it may yet fail.
+    With `only_best`, kernels are probed best first until one passes, and those after it may yet fail. Without
+    trials, any may.
     """
     op, platform, disabled = call.op, platform_of(device), policy.disable
     forced_id = policy.forced(op.name)
@@ -207,7 +210,8 @@ def rank(
         put_off = (k for k in discovery.kernels_of(op, platform) if lifecycle.is_put_off(k, platform, disabled))
         prober.recall(wanted or put_off, device, disabled)
     # One that is tried in this process could not be later, during capture.
-    prober.probe(filter(discovery.is_registered_here, wanted) if only_best else wanted, device, disabled)
+    here = (kernel for kernel in wanted if discovery.is_registered_here(kernel) and not kernel.on_demand)
+    prober.probe(here if only_best else wanted, device, disabled)
     kernels = discovery.kernels_of(
         op, None if all_vendors or (forced and forced.unsupported_on(platform)) else platform
     )
@@ -225,7 +229,7 @@ def rank(
                 barred |= more
                 continue
             untried = [kernel for kernel in untried if lifecycle.is_put_off(kernel, platform, disabled)]
-        if not untried:
+        if not (untried and with_trials):
             break
         prober.probe(untried, device, disabled, call=call)
     if only_best and not lifecycle.is_frozen() and NOT_PROBED in barred.values():
@@ -241,6 +245,8 @@ def _refuse_unsafe_choice(why: Explanation, call: Call, policy: Policy) -> None:
     best, reason = why.eligible[0].declared, None
     if best.is_reference and any(candidate.reason == NOT_PROBED for candidate in why.candidates):
         reason = "it would stand in for kernels that were not prepared: call hal.prepare first"
+    elif best.is_reference and any(candidate.reason == NOT_DEMANDED for candidate in why.candidates):
+        reason = "it would stand in for a kernel that is probed on demand: make this call before hal.freeze()"
     elif policy.determinism == "batch" and (refusal := best.refusal(why.platform, call)):
         reason = f'{best.id} declares "batch" yet refuses this batch ({refusal}), and another would change the bits'
     for candidate in why.eligible if reason else ():

@@ -163,3 +163,11 @@ def test_bad_packing_is_named(served):
     ]:
         with pytest.raises(hal.ArgumentError, match=message):
             action()
+
+
+def test_a_format_is_passed_over_for_values_that_it_cannot_hold(served):
+    backend = hal.Backend("other", {"cpu"}, priority=300)
+    same = backend.weight_format("small", pack=torch.clone, unpack=lambda b: b.data, holds=lambda b: b.max() < 30)
+    backend.kernel(OP, "small", formats={"b": same})(lambda lib, a, b, lossy: product(a, b.data))
+    hal.register(backend)
+    assert [hal.pack(OP, 64, A, b)["b"].format for b in (B, 2 * B)] == ["other.small", "test.flipped"]
