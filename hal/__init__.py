@@ -12,7 +12,7 @@ from hal.errors import ArgumentError, HalError, NoKernel, PlanError, UnknownOp
 from hal.op.arguments import Arguments
 from hal.op.inputs import Inputs
 from hal.op.packed import PackedWeight, WeightFormat
-from hal.op.roles import Cache, LargeInput, Mutated, Output, SmallWeight, Weight
+from hal.op.roles import Cache, CacheInput, LargeInput, Mutated, Output, SmallWeight, Weight
 from hal.plans.store import load_plan, save_plan
 from hal.platforms import Platform, Vendor
 from hal.selection import explanation
@@ -32,6 +32,7 @@ __all__ = [
     "Arguments",
     "Backend",
     "Cache",
+    "CacheInput",
     "Candidate",
     "Explanation",
     "HalError",

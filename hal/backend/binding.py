@@ -77,7 +77,7 @@ def bind(
     if repairs:
         run = _repairing(run, {op.tensors.index(name): repair for name, repair in repairs.items()})
     if runs_kernel and call.written:
-        run = _noting_writes(run, [op.tensors.index(name) for name in call.written])
+        run = _noting_writes(run, {op.tensors.index(name): name in call.packed for name in call.written})
     writes_out = runs_kernel and kernel.writes_out
     if call.out is not None:
         run = results.into_buffers(run, call, writes_out, kernel.in_place)
@@ -93,11 +93,16 @@ def _repairing(run: Run, repairs: Mapping[int, Callable[[torch.Tensor], torch.Te
     return lambda *tensors: run(*[repairs[i](t) if i in repairs else t for i, t in enumerate(tensors)])
 
 
-def _noting_writes(run: Run, written: list[int]) -> Run:
-    """Autograd must learn of a write that torch did not make, or it would use the new values for old gradients."""
+def _noting_writes(run: Run, written: Mapping[int, bool]) -> Run:
+    """Autograd must learn of a write that torch did not make, or it would use the new values for old gradients.
+
+    `written` tells for each such operand whether it is packed.
+    """
 
     def noting(*tensors: torch.Tensor) -> Any:
-        increment_version([tensors[index] for index in written])
+        increment_version(
+            [tensors[index].data if is_packed else tensors[index] for index, is_packed in written.items()]
+        )
         return run(*tensors)
 
     return noting

@@ -20,11 +20,13 @@ _TOLERANCE_BY_BYTES = {1: 1e-1, 2: 1e-2, 4: 2e-5, 8: 1e-10}
 
 
 def _returned_and_written(call: Call, action: Callable[[], Any]) -> tuple[Any, Results]:
-    """The written operands come as copies, and are put back."""
+    """The written operands come as plain copies, and are put back."""
     operands = call.written.values()
     before = [operand.clone() for operand in operands]
     try:
-        return action(), tuple(map(contiguous_copy, operands))
+        returned = action()
+        plain = (call.packed[name].unpack() if name in call.packed else t for name, t in call.written.items())
+        return returned, tuple(map(contiguous_copy, plain))
     finally:
         for operand, old in zip(operands, before, strict=True):
             operand.copy_(old)
@@ -57,7 +59,7 @@ def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
 
 def error_of(call: Call, results: Results, expected: Results) -> float:
     if call.op.contract.error:
-        return call.op.contract.error(call, results, expected)
+        return call.op.contract.error(call.with_weights(PackedWeight.unpack), results, expected)
     return max(map(relative_error, results, expected))
 
 

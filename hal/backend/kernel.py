@@ -70,7 +70,7 @@ class Kernel:
         for keyword, names, valid in [
             ("strided", self.strided, op.tensors),
             ("extras", self.extras, (*op.contract.extras, *op.contract.features)),
-            ("formats", self.formats, op.weights),
+            ("formats", self.formats, op.packable),
             ("may_refuse", [name for fields in self.may_refuse for name in fields], op.fields),
         ]:
             for name in sorted(set(names) - set(valid)):
@@ -107,7 +107,7 @@ class Kernel:
         for name, is_used_by in call.op.contract.features.items():
             if name not in self.extras and is_used_by(call):
                 return f"does not take {name}"
-        for name in () if self.is_reference else call.op.weights:
+        for name in () if self.is_reference else call.op.packable:
             wanted, given = self.formats.get(name), call.case.get(name + FORMAT_SUFFIX)
             if given != (wanted and wanted.id) and call.values[name] is not None:
                 return f"needs {name} " + (f"packed as {wanted.id} by hal.pack" if wanted else f"plain, not as {given}")

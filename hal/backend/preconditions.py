@@ -21,7 +21,7 @@ def check_values(call: Call) -> None:
         warn_once("check_values: values cannot be read during graph capture, so a graph's calls are not checked")
         return
     with torch.no_grad():
-        check(Arguments(call.op.name), **call.with_weights(PackedWeight.placeholder).values)
+        check(Arguments(call.op.name), **call.with_weights(PackedWeight.unpack).values)
 
 
 def checking_values(run: Run, call: Call) -> Run:

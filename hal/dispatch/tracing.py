@@ -1,6 +1,6 @@
 """Each op as `torch.ops.hal.<name>`, so that one compiled or exported graph serves every size.
 
-The overload `into` is the same call with buffers for its results, packed weights, or both.
+The overload `into` is the same call with buffers for its results, packed operands, or both.
 """
 
 import inspect
@@ -67,7 +67,7 @@ def _decoded(op: Op, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
     values: list[Any] = [*arguments[:count], *[None] * (count - len(arguments))]
     if len(arguments) <= count:
         return None, values
-    for name, descriptor in zip(op.weights, arguments[count].split(_SEPARATOR), strict=False):
+    for name, descriptor in zip(op.packable, arguments[count].split(_SEPARATOR), strict=False):
         if descriptor:
             values[names.index(name)] = PackedWeight.described(values[names.index(name)], descriptor)
     buffers = tuple(arguments[count + 1 :])
@@ -117,9 +117,9 @@ def _define(op: Op, overload_name: str, eager: Eager) -> Any:
 def register(op: Op, eager: Eager) -> Eager:
     """Returns what a tracer runs in the place of `eager`."""
     default = _define(op, "default", eager)
-    into = _define(op, "into", eager) if op.results or op.weights else None
+    into = _define(op, "into", eager) if op.results or op.packable else None
     names, count, result_type = list(op.parameters), len(op.results), op.result_type
-    weights = [names.index(name) for name in op.weights]
+    packable = [names.index(name) for name in op.packable]
     devices = [names.index(name) for name, parameter in op.parameters.items() if parameter.kind is torch.device]
     numbers = [(names.index(name), p.kind) for name, p in op.parameters.items() if p.kind in (int, float, bool)]
 
@@ -130,7 +130,7 @@ def register(op: Op, eager: Eager) -> Eager:
         for index, kind in numbers:
             if not isinstance(values[index], _AS_THEY_ARE):  # A NumPy scalar, which the compiler holds as an array.
                 values[index] = kind(values[index])
-        for index in weights:
+        for index in packable:
             is_packed = isinstance(values[index], PackedWeight)
             descriptors.append(values[index].descriptor if is_packed else "")
             values[index] = values[index].data if is_packed else values[index]

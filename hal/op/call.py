@@ -30,10 +30,12 @@ class Call:
     def __post_init__(self) -> None:
         """Worked out once, since a call at a new shape asks for these dozens of times."""
         op, values = self.op, self.values
-        self.packed: Mapping[str, PackedWeight] = {n: values[n] for n in op.weights if type(values[n]) is PackedWeight}
+        self.packed: Mapping[str, PackedWeight] = {
+            name: values[name] for name in op.packable if type(values[name]) is PackedWeight
+        }
         given = {name: values[name] for name in op.tensors if values[name] is not None}
         self.tensors: Mapping[str, torch.Tensor] = given | {name: w.data for name, w in self.packed.items()}
-        """Those that were given. Of a packed weight, its data."""
+        """Those that were given. Of a packed one, its data."""
         self.extras = tuple([name for name in op.contract.extras if name in given])
         """Those of the op's that were given. The others are passed to nobody."""
         self._positional = [values[name] for name in op.positional]
@@ -49,7 +51,7 @@ class Call:
 
     @property
     def written(self) -> dict[str, torch.Tensor]:
-        return {name: self.values[name] for name in self.op.written if self.values[name] is not None}
+        return {name: self.tensors[name] for name in self.op.written if name in self.tensors}
 
     def with_tensors(self, tensors: Mapping[str, Any]) -> "Call":
         """The same call with others in the place of some of `tensors`. They are not checked."""
@@ -71,7 +73,7 @@ class Call:
         return replace(self, out=out)
 
     def with_weights(self, plain: Callable[[PackedWeight], torch.Tensor]) -> "Call":
-        """With a tensor for each packed weight."""
+        """With a tensor for each packed weight or cache."""
         tensors = {name: plain(weight) for name, weight in self.packed.items()}
         return replace(self, values=self.values | tensors) if tensors else self
 

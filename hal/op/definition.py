@@ -26,6 +26,8 @@ class Op(Signature):
         super().__init__(contract.name or name, reference)
         self.reference, self.contract = reference, contract
         self.weights = tuple(name for name, operand in self.operands.items() if operand.role is Role.WEIGHT)
+        self.caches = tuple(name for name, operand in self.operands.items() if operand.is_cache)
+        self.packable = (*self.weights, *self.caches)
         self.is_repeatable = all(operand.role is not Role.MUTATED for operand in self.operands.values())
         self.case_defaults = self._fields_of_inputs()
         counts = tuple(name for name, value in self.case_defaults.items() if type(value) is int)
@@ -68,7 +70,7 @@ class Op(Signature):
     @functools.cached_property
     def fields(self) -> tuple[str, ...]:
         """What a case may name."""
-        formats = (name + FORMAT_SUFFIX for name in self.weights)
+        formats = (name + FORMAT_SUFFIX for name in self.packable)
         return tuple(dict.fromkeys((*self.case_defaults, *self.options, *formats)))
 
     @functools.cached_property
@@ -102,14 +104,23 @@ class Op(Signature):
     def checked(self, values: dict[str, Any], out: Any = None) -> Call:
         arguments = Arguments(self.name)
         values = values | {name: plain_value(values[name]) for name in self.options}
-        packed = {name: values[name] for name in self.weights if isinstance(values[name], PackedWeight)}
-        seen = {**values, **{name: weight.placeholder() for name, weight in packed.items()}}
+        packed = {name: values[name] for name in self.packable if isinstance(values[name], PackedWeight)}
+        seen = {**values, **{name: self._to_check(arguments, name, operand) for name, operand in packed.items()}}
         (self.contract.check or self.size_map.check)(arguments, **seen)
         if arguments.device is None:
             self.refuse("its `check` passed no tensor to `tensor`, so the device is unknown")
         formats = {name + FORMAT_SUFFIX: weight.format for name, weight in packed.items()}
         call = Call(self, values, arguments.case | formats, arguments.device)
         return call if out is None else call.with_out(checked_out(call, out))
+
+    def _to_check(self, arguments: Arguments, name: str, packed: PackedWeight) -> torch.Tensor:
+        """A cache's format only reorders it, so its data has the strides to check."""
+        if name not in self.caches:
+            return packed.placeholder()
+        if (packed.data.shape, packed.data.dtype) != (packed.shape, packed.dtype):
+            got = f"{packed.format} with data of {list(packed.data.shape)} {packed.data.dtype}"
+            arguments.fail(name, "a format that keeps the cache's shape and dtype", got)
+        return packed.data
 
     def checked_in_order(self, values: Sequence[Any], out: Any = None) -> Call:
         """Every argument by position, keywords too."""
@@ -132,7 +143,7 @@ class Op(Signature):
             if name not in self.fields and (self.contract.check or not sizes.is_departure(self, name)):
                 raise ArgumentError(f"{self.name}: unknown size or option {name!r}; valid: {', '.join(self.fields)}")
         values = self.made(case, device, seed)
-        for name in self.weights:
+        for name in self.packable:
             if format_id := case.get(name + FORMAT_SUFFIX):
                 weight_format = find_format(format_id)
                 values[name] = None if values[name] is None else weight_format.packed(values[name])

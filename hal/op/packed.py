@@ -1,4 +1,4 @@
-"""Weights in a kernel's own layout."""
+"""Weights and caches in a kernel's own layout."""
 
 import json
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def find_format(name: object) -> WeightFormat:
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
-    """What `hal.pack` makes of a weight. It is no tensor, so that nothing can read it in the wrong layout."""
+    """What `hal.pack` makes of a weight or a cache. It is no tensor, so nothing can read it in the wrong layout."""
 
     data: Tensor = field(repr=False)
     format: str
@@ -88,6 +88,10 @@ class PackedWeight:
     def unpack(self) -> Tensor:
         """The weight as it was before it was packed."""
         return find_format(self.format).unpack(self)
+
+    def data_for(self, plain: Tensor) -> Tensor:
+        """What `data` would be for other values."""
+        return find_format(self.format).packed(plain).data
 
     def placeholder(self) -> Tensor:
         """A tensor of the weight's shape and dtype that takes no memory, for an op's `check` and `outputs`."""

@@ -33,7 +33,15 @@ def run_reference(call: Call, batch_invariant: bool = False) -> Any:
     if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
         with torch.autocast(device_type, enabled=False):
             return run_reference(call, batch_invariant)
-    call = call.with_weights(PackedWeight.unpack)
+    plain = call.with_weights(PackedWeight.unpack)
+    returned = _run_plain(plain, batch_invariant)
+    for name in call.packed.keys() & op.written:
+        call.tensors[name].copy_(call.packed[name].data_for(plain.values[name]))
+    return returned
+
+
+def _run_plain(call: Call, batch_invariant: bool) -> Any:
+    op = call.op
     if batch_invariant and not call.is_empty and op.contract.batch_invariant:
         return op.contract.batch_invariant(**call.values)
     if batch_invariant and not call.is_empty and call.per_row:

@@ -64,7 +64,7 @@ def _problem(op_name: str, bucket: Case) -> str | None:
     if op is None:
         return f"it is for {op_name!r}, which is no op here"
     # Another vendor's weight format is unknown here, and no fault of the entry's.
-    formats = [name + FORMAT_SUFFIX for name in op.weights]
+    formats = [name + FORMAT_SUFFIX for name in op.packable]
     shape = {name: value for name, value in shape_of(bucket).items() if name not in formats}
     for name, rounded in op.bucket_of(shape).items():
         if rounded != shape[name]:

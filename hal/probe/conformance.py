@@ -90,6 +90,7 @@ class _Checks:
         shared = {name: tensor for name, tensor in written.items() if name not in per_row}
         if shared and not self.op.is_repeatable:
             return None
+        shared |= {name: call.packed[name].data_for(shared[name]) for name in call.packed.keys() & shared}
         call, is_per_row = call.with_tensors(shared), [name not in shared for name in (*self.op.results, *written)]
         crowd = [count - 1 - row % count for row in range(20 if self.device.type == "cpu" else 300)]
         for selection in ([0], [count - 1], sorted(crowd) if contract.select else crowd):

@@ -98,7 +98,7 @@ class Coverage:
         """Those that the kernel accepts: all its strided tensors laid out this way, or else each by itself."""
         call = self._sketch(Recipe(case)) if self.kernel.strided else None
         tensors = call.tensors if call else {}
-        names = [name for name in tensors if name in self.kernel.strided and name not in self.kernel.formats]
+        names = [name for name in tensors if name in self.kernel.strided]
         for group in [names] * bool(names) + [[name] for name in names if len(names) > 1]:
             choices = zip(*(_layouts(tensors[name], kind) for name in group), strict=False)
             recipes = (Recipe(case, dict(zip(group, layouts, strict=True))) for layouts in choices)

@@ -11,7 +11,7 @@ import torch
 
 from hal import compat
 from hal.backend.binding import bind
-from hal.backend.comparison import Judge, same_bits
+from hal.backend.comparison import Judge
 from hal.backend.kernel import Kernel
 from hal.backend.results import Run
 from hal.base.failures import describe, is_gpu_fault, may_pass
@@ -99,12 +99,18 @@ def through_out(call: Call, bound: Callable[[Call], Run], in_place: bool) -> Run
     return run
 
 
+def _same_but_for_zeros(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """A zero may lose its sign: some types have none."""
+    differs = bits(first) != bits(second)
+    return not any(bits(tensor)[differs].view(tensor.dtype).double().any() for tensor in (first, second))
+
+
 def _lossy_format(call: Call) -> str | None:
     plain = call.op.made(call.case, call.device) if call.packed else {}
     for name in call.packed:
         packed = find_format(call.values[name].format).packed(plain[name])
         back = packed.unpack()
-        if (back.shape, back.dtype) != (packed.shape, packed.dtype) or not same_bits((back,), (plain[name],)):
+        if (back.shape, back.dtype) != (packed.shape, packed.dtype) or not _same_but_for_zeros(back, plain[name]):
             return f"has a format, {packed.format}, whose `unpack` does not give {name} back"
     return None
 

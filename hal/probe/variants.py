@@ -32,7 +32,7 @@ def _layout_name(tensor: torch.Tensor) -> str:
 def _strided(kernel: Kernel, call: Call) -> dict[str, torch.Tensor]:
     """The tensors that reach the kernel with other strides than the usual ones."""
     tensors = call.tensors.items() if kernel.strided else ()
-    return {name: t for name, t in tensors if name in kernel.strided and name not in call.packed and not is_dense(t)}
+    return {name: t for name, t in tensors if name in kernel.strided and not is_dense(t)}
 
 
 def switches_of(op: Op) -> list[str]:
@@ -88,7 +88,7 @@ class Recipe:
     def build(self, op: Op, device: torch.device) -> Call:
         call = op.build(self.case, device)
         changed = {name: _laid_out(t, self.layouts[name]) for name, t in call.tensors.items() if name in self.layouts}
-        return op.checked(call.values | changed) if changed else call
+        return op.checked(call.with_tensors(changed).values) if changed else call
 
     def __str__(self) -> str:
         strides = (f"{name}.stride={tuple(layout[1:])}" for name, layout in self.layouts.items())

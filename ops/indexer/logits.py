@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hal import Cache, LargeInput
+from hal import Cache, CacheInput
 from hal.op.arguments import Arguments, Case
 from hal.op.call import Call
 from hal.op.contract import Built
@@ -20,7 +20,7 @@ _TOKENS_AT_A_TIME = 256
 
 
 def indexer_logits_reference(
-    q: Tensor, weights: Tensor, k_cache: LargeInput, page_table: Tensor, seq_lens: Tensor
+    q: Tensor, weights: Tensor, k_cache: CacheInput, page_table: Tensor, seq_lens: Tensor
 ) -> Tensor:
     """For each key of a row, its scale times the sum over heads of weights * relu(q . key); -inf past the last."""
     pages, page_size, _ = k_cache.shape

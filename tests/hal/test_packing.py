@@ -1,4 +1,4 @@
-"""Weights in a kernel's own format."""
+"""Weights and caches in a kernel's own format."""
 
 import io
 import json
@@ -9,7 +9,8 @@ import torch
 import hal
 import ops
 from hal import cli
-from tests.support.helpers import reasons
+from ops.indexer.logits import indexer_cache_write_reference, indexer_logits_reference
+from tests.support.helpers import reasons, sample
 
 OP = "gemm_bf16_fp32"
 
@@ -171,3 +172,82 @@ def test_a_format_is_passed_over_for_values_that_it_cannot_hold(served):
     backend.kernel(OP, "small", formats={"b": same})(lambda lib, a, b, lossy: product(a, b.data))
     hal.register(backend)
     assert [hal.pack(OP, 64, A, b)["b"].format for b in (B, 2 * B)] == ["other.small", "test.flipped"]
+
+
+def reversed_pages(cache):
+    return cache.flatten(1).flip(1).view(cache.shape)
+
+
+@pytest.fixture
+def indexer():
+    """A reader and a writer of pages in reverse, the calls that each served, and a cache in that format."""
+    backend, calls = hal.Backend("test", {"cpu"}), []
+    reverse = backend.weight_format("reverse", pack=reversed_pages, unpack=lambda cache: reversed_pages(cache.data))
+
+    @backend.kernel("indexer_logits", "reader", formats={"k_cache": reverse})
+    def reader(lib, q, weights, k_cache, *rest, **options):
+        calls.append("reader")
+        return indexer_logits_reference(q, weights, reversed_pages(k_cache.data), *rest, **options)
+
+    @backend.kernel("indexer_cache_write", "writer", formats={"k_cache": reverse}, strided={"k_cache"})
+    def writer(lib, keys, scales, k_cache, slots):
+        calls.append("writer")
+        plain = reversed_pages(k_cache.data)
+        indexer_cache_write_reference(keys, scales, plain, slots)
+        k_cache.data.numpy()[:] = reversed_pages(plain).numpy()  # Behind torch's back, as a kernel writes.
+
+    hal.register(backend)
+    hal.prepare(["indexer_logits", "indexer_cache_write"], "cpu")
+    calls.clear()
+    return calls
+
+
+def indexer_calls():
+    read = sample("indexer_logits", M=2, heads=2, D=8, page_size=4, tokens=8)
+    keys, scales, *_ = sample("indexer_cache_write", M=2, D=8, page_size=4).tensors.values()
+    return read.tensors, (keys, scales), torch.tensor([5, 14])
+
+
+@pytest.mark.parametrize("writer", ["test.writer", "reference", "compiled"])
+def test_a_cache_keeps_its_format_from_the_writer_to_the_reader(indexer, writer):
+    read, rows, slots = indexer_calls()
+    (cache,) = hal.pack("indexer_logits", 2, **read).values()
+    before, version, write = ops.indexer_logits(**read), cache.data._version, ops.indexer_cache_write
+    if writer == "compiled":
+        write = torch.compile(lambda *args: ops.indexer_cache_write(*args), backend="aot_eager", fullgraph=True)
+    with hal.policy(force={"indexer_cache_write": writer.replace("compiled", "test.writer")}):
+        write(*rows, cache, slots)
+    ops.indexer_cache_write(*rows, read["k_cache"], slots)
+    assert torch.equal(cache.unpack(), read["k_cache"]) and cache.data._version > version
+    after = ops.indexer_logits(**read | {"k_cache": cache})
+    assert torch.equal(after, ops.indexer_logits(**read)) and not torch.equal(after, before)
+    assert indexer == ["writer"] * (writer != "reference") + ["reader"]
+
+
+def test_a_cache_stays_plain_where_only_the_reference_could_write_the_format(indexer):
+    read, *_ = indexer_calls()
+    with hal.policy(disable={"test.writer"}):
+        assert hal.pack("indexer_logits", 2, **read)["k_cache"] is read["k_cache"]
+
+
+def test_a_packed_cache_is_checked_by_its_own_strides_and_values(indexer):
+    read, rows, slots = indexer_calls()
+    (cache,) = hal.pack("indexer_logits", 2, **read).values()
+    with pytest.raises(hal.ArgumentError, match="each page in one piece"):
+        ops.indexer_cache_write(*rows, cache.holding(cache.data.mT.contiguous().mT), slots)
+    with pytest.raises(hal.ArgumentError, match="keeps the cache's shape and dtype"):
+        ops.indexer_cache_write(*rows, cache.holding(cache.data[1:]), slots)
+    ops.indexer_cache_write(rows[0], -rows[1], cache, slots)
+    with hal.policy(check_values=True), pytest.raises(hal.ArgumentError, match="no negative scale"):
+        ops.indexer_logits(**read | {"k_cache": cache})
+
+
+def test_a_writer_that_ignores_the_format_fails_the_probe():
+    backend = hal.Backend("test", {"cpu"})
+    reverse = backend.weight_format("reverse", pack=reversed_pages, unpack=lambda cache: reversed_pages(cache.data))
+    backend.kernel("indexer_cache_write", "plain", formats={"k_cache": reverse})(
+        lambda lib, keys, scales, cache, slots: indexer_cache_write_reference(keys, scales, cache.data, slots)
+    )
+    hal.register(backend)
+    found = reasons(sample("indexer_cache_write").pass_to(hal.explain, "indexer_cache_write"))
+    assert "gave a wrong answer" in found["test.plain"]
