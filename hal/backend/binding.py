@@ -18,6 +18,8 @@ from hal.op.reference import allocate, as_own_tensors, run_reference
 from hal.platforms import Platform, Vendor
 from hal.platforms.devices import on_device, vendor_of
 
+Binder = Callable[[Call], Run]
+
 
 def as_run(call: Call, function: Callable[..., Any], *leading: Any, with_out: bool = False) -> Run:
     """For a function of `leading` and the op's arguments. `with_out`, the results' buffers follow the tensors."""
@@ -44,49 +46,65 @@ def _in_torch(kernel: Kernel, call: Call, batch_invariant: bool) -> Run:
     return run
 
 
-def _in_kernel(kernel: Kernel, lib: SimpleNamespace, call: Call) -> Run:
+def _planned(kernel: Kernel, lib: SimpleNamespace, call: Call) -> Run:
     op = call.op
-    if not kernel.planned:
-        return as_run(call, kernel.function, lib, with_out=kernel.writes_out)
     with on_device(call.device):
         run = call.pass_to(kernel.function, lib)
     unknown = [op.tensors.index(name) for name in op.contract.extras if name not in kernel.extras]
     return (lambda *tensors: run(*[t for i, t in enumerate(tensors) if i not in unknown])) if unknown else run
 
 
-def bind(
+def bind(kernel: Kernel, symbols: Mapping[str, Any], platform: Platform, call: Call, *args: Any, **kwargs: Any) -> Run:
+    """The result serves every call with the same `layout`, and with buffers laid out like `call.out`."""
+    return binder(kernel, symbols, platform, call, *args, **kwargs)(call)
+
+
+def binder(
     kernel: Kernel,
     symbols: Mapping[str, Any],
     platform: Platform,
-    call: Call,
+    like: Call,
     tactic: str | None = None,
     batch_invariant: bool = False,
     pdl: bool = True,
     check_values: bool = False,
-) -> Run:
-    """The result serves every call with the same `layout`, and with buffers laid out like `call.out`."""
-    op, runs_kernel = call.op, not (kernel.is_reference or call.is_empty)
+) -> Binder:
+    """Binds calls that differ from this one at most in their row count, if both have several rows."""
+    op, device, runs_kernel = like.op, like.device, not (kernel.is_reference or like.is_empty)
     lib = SimpleNamespace(**{"platform": platform, "tactic": kernel.tactics.get(tactic or ""), "pdl": pdl, **symbols})
-    plain = {name: t for name, t in call.tensors.items() if name not in kernel.strided and name not in call.packed}
-    repairs = {name: repair for name, tensor in plain.items() if (repair := repair_for(tensor))}
-    if runs_kernel:  # A launcher looks at the tensors, so it must see them as the kernel will get them.
-        seen = {name: repair(plain[name]) for name, repair in repairs.items() if kernel.planned}
-        run = _in_kernel(kernel, lib, call.with_tensors(seen))
-    else:
-        run = _in_torch(kernel, call, batch_invariant)
-    if repairs:
-        run = _repairing(run, {op.tensors.index(name): repair for name, repair in repairs.items()})
-    if runs_kernel and call.written:
-        run = _noting_writes(run, {op.tensors.index(name): name in call.packed for name in call.written})
-    writes_out = runs_kernel and kernel.writes_out
-    if call.out is not None:
-        run = results.into_buffers(run, call, writes_out, kernel.in_place)
-    elif writes_out:
-        run = results.allocating(run, call)
-    if check_values or (kernel.is_reference and call.device.type == "cpu"):
-        run = checking_values(run, call)
-    vendor = vendor_of(call.device)
-    return on_gpu(run, vendor, call.device) if vendor.runtime and vendor.device_count() > 1 else run
+    plain = {name: t for name, t in like.tensors.items() if name not in kernel.strided and name not in like.packed}
+    unusual = [name for name, tensor in plain.items() if repair_for(tensor)]
+    written = {op.tensors.index(name): name in like.packed for name in like.written} if runs_kernel else {}
+    writes_out, vendor = runs_kernel and kernel.writes_out, vendor_of(device)
+    has_other_gpus = bool(vendor.runtime) and vendor.device_count() > 1
+    check_values = check_values or (kernel.is_reference and device.type == "cpu")
+    for_any_rows = (
+        as_run(like, kernel.function, lib, with_out=writes_out) if runs_kernel and not kernel.planned else None
+    )
+
+    def bound(call: Call) -> Run:
+        repairs = {name: repair for name in unusual if (repair := repair_for(call.tensors[name]))}
+        if for_any_rows:
+            run = for_any_rows
+        elif runs_kernel:  # A launcher looks at the tensors, so it must see them as the kernel will get them.
+            run = _planned(
+                kernel, lib, call.with_tensors({n: repair(call.tensors[n]) for n, repair in repairs.items()})
+            )
+        else:
+            run = _in_torch(kernel, call, batch_invariant)
+        if repairs:
+            run = _repairing(run, {op.tensors.index(name): repair for name, repair in repairs.items()})
+        if written:
+            run = _noting_writes(run, written)
+        if call.out is not None:
+            run = results.into_buffers(run, call, writes_out, kernel.in_place)
+        elif writes_out:
+            run = results.allocating(run, call)
+        if check_values:
+            run = checking_values(run, call)
+        return on_gpu(run, vendor, device) if has_other_gpus else run
+
+    return bound
 
 
 def _repairing(run: Run, repairs: Mapping[int, Callable[[torch.Tensor], torch.Tensor]]) -> Run:

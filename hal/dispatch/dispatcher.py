@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hal import compat
-from hal.backend.binding import bind
+from hal.backend.binding import Binder, binder
 from hal.backend.kernel import Kernel
 from hal.backend.preconditions import check_values
 from hal.backend.results import Run, overwrites_an_input
@@ -15,6 +15,7 @@ from hal.base import memo
 from hal.base.failures import describe, must_propagate
 from hal.base.logs import info_once, logger, warn_once
 from hal.dispatch import precedents
+from hal.dispatch.new_rows import Key, NewRows
 from hal.errors import ArgumentError, NoKernel
 from hal.op.arguments import label, plain_value
 from hal.op.call import Call
@@ -38,13 +39,16 @@ class Dispatcher:
         self.op, self.traced = op, traced
         self.choices: memo.ChoiceTable[Choice] = memo.choice_table()
         self.guarded: memo.ChoiceTable[Choice] = memo.choice_table()
+        self._new_rows = NewRows()
 
     def _checked(self, values: Sequence[Any]) -> Call:
         count = len(self.op.parameters)
         return self.op.checked_in_order(values[:count], values[count:] or None)
 
-    def miss_or_trace(self, hint: Hashable, key: Hashable, *values: Any) -> Any:
+    def miss_or_trace(self, hint: Hashable, key: Key | None, *values: Any) -> Any:
         """A kernel reads memory behind torch's back, so whatever expects to see each op gets the torch op instead."""
+        if key and key not in self.choices.older and (found := self._new_rows.find(key, values)):
+            return self._serve_new_rows(hint, key, values, *found)  # It has met such tensors, so they are plain.
         held = (value.data if isinstance(value, PackedWeight) else value for value in values)
         tensors = [value for value in held if isinstance(value, torch.Tensor)]
         if not compat.is_intercepted() and all(compat.is_plain(t) and not compat.has_tangent(t) for t in tensors):
@@ -61,7 +65,7 @@ class Dispatcher:
                 self._checked(given)  # It names a wrong argument better than torch does.
             raise
 
-    def miss(self, hint: Hashable, key: Hashable, *values: Any) -> Any:
+    def miss(self, hint: Hashable, key: Key | None, *values: Any) -> Any:
         """`key` is None for arguments that make none, which the check then names."""
         generation = memo.generation()
         if choice := self.choices.older.get(key):
@@ -70,7 +74,20 @@ class Dispatcher:
                 return self._result(choice[0](*self._tensors_among(values)))
             except Exception as error:
                 return self.recover(choice[1], error, *values)
+        if key and (found := self._new_rows.find(key, values)):
+            return self._serve_new_rows(hint, key, values, *found)
         return self._serve(self._checked(values), hint, key, [])
+
+    def _serve_new_rows(
+        self, hint: Hashable, key: Key, values: Sequence[Any], call: Call, kernel: Kernel, bind: Binder, generation: int
+    ) -> Any:
+        try:
+            run = bind(call)
+            result = self._result(call.pass_tensors_to(run))
+        except Exception as error:
+            return self.recover(kernel, error, *values)
+        self._remember(hint, key, (run, kernel, *_guards_for(call)), generation)
+        return result
 
     def _tensors_among(self, values: Sequence[Any]) -> list[Any]:
         named = dict(zip(self.op.parameters, values, strict=False))
@@ -79,13 +96,13 @@ class Dispatcher:
     def _result(self, returned: Any) -> Any:
         return self.op.as_result(self.op.as_tuple(returned))
 
-    def _remember(self, hint: Hashable, key: Hashable, choice: Choice, generation: int) -> None:
+    def _remember(self, hint: Hashable, key: Key | None, choice: Choice, generation: int) -> None:
         if not compat.is_in_forward_ad():  # No key tells a tensor with a tangent from one without.
             memo.remember(self.choices, key, choice, generation)
             if choice[2:]:
                 memo.remember(self.guarded, hint, choice, generation)
 
-    def _serve(self, call: Call, hint: Hashable, key: Hashable, failed: list[Kernel]) -> Any:
+    def _serve(self, call: Call, hint: Hashable, key: Key | None, failed: list[Kernel]) -> Any:
         """`failed` are the kernels that have raised on this very call."""
         while True:
             policy, may_remember = policies.current(), key is not None
@@ -94,11 +111,13 @@ class Dispatcher:
                     check_values(call)  # Before the tuner gives them to every kernel.
                 may_remember &= measurement.tune_if_new(call.with_out(None), policy)
             generation, policy = memo.generation(), policies.current()
-            kernel, symbols, tactic = _choose(call, policy)
+            precedent_key = precedents.key_of(call, policy)
+            kernel, symbols, tactic = choice = _choose(precedent_key, call, policy)
             invariant, run = policy.determinism == "batch", None
             try:
                 platform = platform_of(call.device)
-                run = bind(kernel, symbols, platform, call, tactic, invariant, policy.pdl, policy.check_values)
+                bind = binder(kernel, symbols, platform, call, tactic, invariant, policy.pdl, policy.check_values)
+                run = bind(call)
                 result = self._result(call.pass_tensors_to(run))
             except Exception as error:
                 if not _set_aside(kernel, call, policy, error):
@@ -113,6 +132,8 @@ class Dispatcher:
                 self._remember(
                     hint, key, (_counting_strikes(run, kernel, call), kernel, *_guards_for(call)), generation
                 )
+                if key and not policy.tuning and not compat.is_in_forward_ad():
+                    self._new_rows.add(key, call, precedent_key, choice, bind, generation)
             return result
 
     def recover(self, kernel: Kernel, error: Exception, *values: Any) -> Any:
@@ -147,8 +168,7 @@ def _guards_for(call: Call) -> list[Callable[..., bool] | None]:
     return [compat.tensor_guard(*required), *(None if t is None else compat.tensor_guard(t) for t in optional)]
 
 
-def _choose(call: Call, policy: Policy) -> precedents.Choice:
-    key = precedents.key_of(call, policy)
+def _choose(key: Hashable, call: Call, policy: Policy) -> precedents.Choice:
     if choice := precedents.find(key, call):
         return choice
     while True:

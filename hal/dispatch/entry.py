@@ -26,7 +26,7 @@ def hal_entry({parameters}):
         hal_choice = hal_guarded(hal_hint)
         if hal_choice is None or not hal_choice[2]({required}) or ({addresses}) & 15{optional}:
             hal_key = None if hal_is_intercepted() else (
-                hal_hint, hal_grad_enabled() and ({any_gradient}), {traits}
+                (hal_hint[:{rowless}], hal_grad_enabled() and ({any_gradient}), {traits}), ({shapes},)
             )
             hal_choice = hal_lookup(hal_key)
     except hal_Exception:
@@ -38,6 +38,8 @@ def hal_entry({parameters}):
     except hal_Exception as hal_error:
         return hal_recover(hal_choice[1], hal_error, {values})
 """
+_STATES = 5
+"""The parts of a hint before the options."""
 
 
 def _source(op: Op, parameters: str, prologue: Sequence[str] = (), buffers: Sequence[str] = ()) -> str:
@@ -46,7 +48,7 @@ def _source(op: Op, parameters: str, prologue: Sequence[str] = (), buffers: Sequ
     traits, gradients = [], []
     for name in (*op.tensors, *buffers):
         # A tensor of zeros may have no memory, and so address 0.
-        layout = f"{name}.shape, {name}.stride(), {name}.dtype, {name}.device, ({name}.data_ptr() or 1) & 15"
+        layout = f"{name}.stride(), {name}.dtype, {name}.device, ({name}.data_ptr() or 1) & 15"
         layout += f", hal_type({name}), {name}.is_neg()" + f", {name}.is_conj()" * (op.contract.check is None)
         traits.append(f"None if {name} is None else ({layout})" if name in optional else layout)
         gradients.append(f"{name} is not None and " * (name in optional) + f"{name}.requires_grad")
@@ -67,7 +69,11 @@ def _source(op: Op, parameters: str, prologue: Sequence[str] = (), buffers: Sequ
         any_gradient=" or ".join(gradients),
         forward_ad=compat.FORWARD_AD_LEVEL,
         traits=", ".join(traits),
-        hint=", ".join(shapes + options),
+        hint=", ".join(options + shapes),
+        rowless=_STATES + 2 * len(options),
+        shapes=", ".join(
+            f"None if {n} is None else " * (n in optional) + f"{n}.shape" for n in (*op.tensors, *buffers)
+        ),
         required=", ".join(required),
         addresses=" | ".join(f"{name}.data_ptr()" for name in required),
         optional="".join(guards),

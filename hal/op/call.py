@@ -69,6 +69,16 @@ class Call:
 
         return remake
 
+    def resizer(self) -> Callable[[Sequence[Any], int], "Call"]:
+        """Makes a call like this one from all its arguments by position, and their row count. They are not checked."""
+        op, case, device, rows = self.op, self.case, self.device, self.op.batch_dims[0]
+        options = {name: self.values[name] for name in op.options}
+
+        def resized(values: Sequence[Any], count: int) -> Call:
+            return Call(op, dict(zip(op.parameters, values, strict=True), **options), {**case, rows: count}, device)
+
+        return resized
+
     def with_out(self, out: Out | None) -> "Call":
         return replace(self, out=out)
 

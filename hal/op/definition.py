@@ -36,6 +36,7 @@ class Op(Signature):
         # A dry run may correct these two.
         self.per_row = contract.per_row or ()
         self.has_fp64_reference = True
+        self._keywords_with: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._check_names()
 
     def _fields_of_inputs(self) -> Case:
@@ -169,4 +170,7 @@ class Op(Signature):
         return tuple.__new__(self.result_type, results) if self.result_type else results[0] if self.results else None
 
     def keywords_with(self, extras: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name for name in self.keywords if name in extras or name not in self.contract.extras)
+        if extras not in self._keywords_with:
+            absent = set(self.contract.extras) - set(extras)
+            self._keywords_with[extras] = tuple(name for name in self.keywords if name not in absent)
+        return self._keywords_with[extras]

@@ -338,6 +338,38 @@ def test_a_new_row_count_in_a_known_bucket_is_ranked_only_where_a_kernel_answers
     assert calls[-1] == "rest"
 
 
+def test_a_new_row_count_skips_the_check_only_where_nothing_else_has_changed(monkeypatch):
+    combine_backend(only={})
+    op = registry["hc_combine"]
+    residual, pre = combine_inputs(64, 16)
+    ops.hc_combine(residual[:40, :, :8], pre[:40])
+    monkeypatch.setattr(op, "checked", mock.Mock(wraps=op.checked))
+    for rows in (33, 41, 64):
+        inputs = residual[:rows, :, :8], pre[:rows]
+        torch.testing.assert_close(ops.hc_combine(*inputs), combine(*inputs))
+    assert op.checked.call_count == 0
+    for wrong in (pre[:43], pre[:42, :3], pre[:42].int()):
+        with pytest.raises(hal.ArgumentError, match="pre: expected"):
+            ops.hc_combine(residual[:42, :, :8], wrong)
+
+
+def test_a_check_that_limits_the_rows_sees_every_count(request):
+    def check(args, x):
+        args.tensor("x", x, "M", None)
+        if len(x) > 50:
+            args.fail("x", "at most 50 rows", len(x))
+
+    name = f"limited_{request.node.callspec.id[0]}"
+
+    @hal.define_op(name=name, inputs=lambda make, M=4: (make.normal(M),), check=check)
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    assert doubled(torch.ones(40)).sum() == 80
+    with pytest.raises(hal.ArgumentError, match="at most 50 rows"):
+        doubled(torch.ones(51))
+
+
 def test_a_shape_in_use_outlasts_any_number_of_others():
     backend, planned = hal.Backend("test", {"cpu"}), []
     backend.kernel("hc_combine", "planned", planned=True)(lambda lib, r, pre: planned.append(len(r)) or combine)

@@ -1,4 +1,4 @@
-"""What release 0.1.0 (commit 0f3c0de) offered still stands. record.py made the snapshot."""
+"""What each release offered still stands. record.py made the snapshots: 0.1.0 is commit 0f3c0de."""
 
 import json
 import pickle
@@ -11,9 +11,17 @@ import ops
 from tests.support.helpers import python, sample
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "0.1.0.json").read_text())
 
 pytestmark = pytest.mark.xdist_group("released")
+
+
+def snapshot(release):
+    return json.loads((HERE / f"{release}.json").read_text())
+
+
+@pytest.fixture(params=["0.1.0", "5745d6c"])
+def released(request):
+    return snapshot(request.param)
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +29,8 @@ def today(tmp_path_factory):
     return json.loads(python(HERE / "record.py", HAL_CACHE_DIR=tmp_path_factory.mktemp("cache")).stdout)
 
 
-def test_every_call_that_bound_still_binds(today):
-    for name, old in RELEASED["signatures"].items():
+def test_every_call_that_bound_still_binds(today, released):
+    for name, old in released["signatures"].items():
         new = today["signatures"][name]
         by_position = [parameter for parameter in old if parameter[1] != "KEYWORD_ONLY"]
         assert new[: len(by_position)] == by_position, name
@@ -31,26 +39,26 @@ def test_every_call_that_bound_still_binds(today):
 
 
 @pytest.mark.parametrize("part", ["members", "flags", "json_keys", "kernels"])
-def test_nothing_is_gone(today, part):
-    gone = {name: set(items) - set(today[part].get(name, ())) for name, items in RELEASED[part].items()}
+def test_nothing_is_gone(today, released, part):
+    gone = {name: set(items) - set(today[part].get(name, ())) for name, items in released[part].items()}
     assert {name: items for name, items in gone.items() if items} == {}
 
 
-def test_exported_graphs_find_their_arguments_in_place(today):
-    assert {name: today["torch_ops"][name][: len(old)] for name, old in RELEASED["torch_ops"].items()} == RELEASED[
+def test_exported_graphs_find_their_arguments_in_place(today, released):
+    assert {name: today["torch_ops"][name][: len(old)] for name, old in released["torch_ops"].items()} == released[
         "torch_ops"
     ]
 
 
-def test_pickles_find_their_classes_in_a_new_process():
+def test_pickles_find_their_classes_in_a_new_process(released):
     source = "import pickle, sys\nfor name in sys.argv[1:]: print(pickle.loads(name.encode()).__name__)"
-    pickles = ["c{}\n{}\n.".format(*name.split(":")) for name in RELEASED["pickled"]]
-    assert python("-c", source, *pickles).stdout.split() == [name.split(":")[1] for name in RELEASED["pickled"]]
+    pickles = ["c{}\n{}\n.".format(*name.split(":")) for name in released["pickled"]]
+    assert python("-c", source, *pickles).stdout.split() == [name.split(":")[1] for name in released["pickled"]]
     assert pickle.loads(pickle.dumps(ops.rms_norm)) is ops.rms_norm
 
 
-def test_calls_have_the_sizes_that_plans_name(today):
-    assert {op: today["cases"][op] for op in RELEASED["cases"]} == RELEASED["cases"]
+def test_calls_have_the_sizes_that_plans_name(today, released):
+    assert {op: today["cases"][op] for op in released["cases"]} == released["cases"]
 
 
 def test_a_plan_tuned_by_that_release_decides_for_every_op(tmp_path, caplog):
@@ -59,7 +67,7 @@ def test_a_plan_tuned_by_that_release_decides_for_every_op(tmp_path, caplog):
     entries = [{**entry, "device": here, "versions": {}} for entry in plan["entries"]]
     (tmp_path / "plan.json").write_text(json.dumps({**plan, "entries": entries}))
     hal.load_plan(tmp_path / "plan.json")
-    assert {entry["op"] for entry in entries} == set(RELEASED["cases"])
+    assert {entry["op"] for entry in entries} == set(snapshot("0.1.0")["cases"])
     for entry in entries:
         call = sample(entry["op"], **entry["tuned_at"])
         assert call.pass_to(hal.explain, entry["op"]).basis == "plan", entry
