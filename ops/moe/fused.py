@@ -13,7 +13,7 @@ from hal.op.call import Call
 from hal.op.contract import Built
 from hal.op.inputs import Inputs, dtype_named
 from ops._common import ACTIVATIONS, FP8, define_op, is_readable, narrowed, widened
-from ops.activation import swiglu_reference
+from ops.activation import check_limit, swiglu_reference
 from ops.moe.weights import MXFP4, check_expert_scales, check_experts, expert_weight, make_experts, spoil_expert
 
 
@@ -76,10 +76,7 @@ def _check(args: Arguments, x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor,
     if given["w13_scale"] is not None:
         args.tensor("w13_scale", given["w13_scale"], None, None, dtype_as="scale_dtype")
         args.tensor("w2_scale", given["w2_scale"], None, given["w13_scale"].dtype)
-    if given["limit"] is not None:
-        args.number("limit", given["limit"])
-        if given["limit"] <= 0:
-            args.fail("limit", "a positive number, or None for no limit", repr(given["limit"]))
+    check_limit(args, given["limit"])
     args.flag("fp8_activations", given["fp8_activations"])
     args.case["has_addend"] = given["addend"] is not None
     if given["addend"] is not None:

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hal import SmallWeight, Weight
-from hal.op.arguments import Arguments, Case
+from hal.op.arguments import Arguments, Case, dtype_name
 from hal.op.call import Call
 from hal.op.contract import Built
 from hal.op.inputs import Inputs, dtype_named
 from ops._common import ACTIVATIONS, FP8, define_op, is_readable, narrowed, refuse_any
-from ops.gemm import FNUZ, blocks, check_promise, check_scales, each_row_times, make_scales, scaled_rows, scaled_weight
+from ops.gemm import E8M0, FNUZ, SCALES, blocks, check_promise, each_row_times, has_e8m0, make_scales, scaled_rows
+from ops.moe.weights import MX_BLOCK, MXFP4, check_expert_scales, check_experts, expert_weight, spoil_expert
 
 
 def grouped_gemm_reference(
@@ -45,7 +46,7 @@ def _grouped(
     out = rows.new_zeros(len(a), b.shape[1])
 
     def product(chosen: Tensor, group: int) -> Tensor:
-        return times(chosen, scaled_weight(b[group], None if b_scale is None else b_scale[group], rows.dtype))
+        return times(chosen, expert_weight(b, b_scale, group, rows.dtype))
 
     if is_readable(offsets) or a.dtype == torch.float64:  # The fp64 reference may wait for the GPU.
         for group, (start, end) in enumerate(itertools.pairwise(offsets.clamp(0, len(a)).tolist())):
@@ -63,15 +64,19 @@ def result_dtype(a: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
 
 def _check_grouped(args: Arguments, a: Tensor, b: Tensor, offsets: Tensor, **given: Any) -> None:
     args.tensor("a", a, "M K", (*ACTIVATIONS, *FP8), dtype_as="dtype")
-    args.tensor("b", b, "G N K", FP8 if a.dtype in FP8 else a.dtype, dtype_as="b_dtype")
+    like_a = FP8 if a.dtype in FP8 else (a.dtype,)
+    check_experts(args, "b", b, ("G", "N", a.shape[1]), (*like_a, *MXFP4), "K", dtype_as="b_dtype")
     if isinstance(offsets, Tensor) and offsets.shape == b.shape[:1]:
         args.fail("offsets", "G + 1 entries, as in the base_offsets of grouped_splits", f"G={b.shape[0]}")
     args.tensor("offsets", offsets, (b.shape[0] + 1,), (torch.int64, torch.int32))
-    for name in ("a_scale", "b_scale"):
-        if (given[name] is None) == (a.dtype in FP8):
-            args.fail(name, "a tensor with fp8 operands, and None with others", type(given[name]).__name__)
+    if (given["a_scale"] is None) == (a.dtype in FP8):
+        args.fail("a_scale", "a tensor with an fp8 a, and None with others", type(given["a_scale"]).__name__)
     if a.dtype in FP8:
-        check_scales(args, given["a_scale"], given["b_scale"], "G")
+        args.tensor("a_scale", given["a_scale"], ("M", blocks(a.shape[1])), SCALES)
+    check_expert_scales(args, "b_scale", given["b_scale"], b)
+    for name in ("a_scale", "b_scale"):  # Plans from before e8m0 name no scale's dtype.
+        if given[name] is not None and (given[name].dtype == E8M0 or (name == "b_scale" and b.dtype in MXFP4)):
+            args.case[f"{name}_dtype"] = dtype_name(given[name].dtype)
     out_dtype = given["out_dtype"]
     args.dtype("out_dtype", result_dtype(a, None) if out_dtype is None else out_dtype, ACTIVATIONS)
     args.flag("power_of_two", given["power_of_two"])
@@ -98,21 +103,30 @@ def _inputs_grouped(
     out_dtype: str | None = None,
     power_of_two: bool = False,
     ragged: bool = False,
+    a_scale_dtype: str = "float32",
+    b_scale_dtype: str | None = None,
 ) -> Built:
-    a, b = make.normal(M, K, dtype=dtype), make.normal(G, N, K, dtype=b_dtype or dtype)
+    """A `b_dtype` of uint8 or int8 means MXFP4, whose scales are e8m0 by default."""
+    a, stored = make.normal(M, K, dtype=dtype), dtype_named(b_dtype or dtype)
+    options: dict[str, Any] = {"out_dtype": out_dtype and dtype_named(out_dtype), "power_of_two": power_of_two}
+    if a.dtype in FP8:
+        options["a_scale"] = make_scales(make, power_of_two, M, blocks(K), dtype=a_scale_dtype)
+    if stored in MXFP4:
+        b = make.integers(G, N, K // 2, high=255, dtype=torch.uint8).view(stored)
+        options["b_scale"] = make_scales(make, power_of_two, G, N, K // MX_BLOCK, dtype=b_scale_dtype or str(E8M0))
+    else:
+        b = make.normal(G, N, K, dtype=stored)
+    if stored in FP8:
+        options["b_scale"] = make_scales(make, power_of_two, G, blocks(N), blocks(K), dtype=b_scale_dtype or "float32")
     offsets = make.empty(G + 1, dtype=torch.int64)
     if make.has_values:
         groups = make.integers(M, high=max(G - 1, 0), dtype=torch.int64).sort().values
         if ragged and M > 2 and G:  # Rows of no group at both ends, and an empty group; all of them NaN.
-            nan = torch.tensor(math.nan, device=make.device)
             groups[groups == 1] = 0
             groups[0], groups[-1] = -1, G
-            a[0], a[-1], b[1:2] = nan.to(a.dtype), nan.to(a.dtype), nan.to(b.dtype)
+            a[0] = a[-1] = torch.tensor(math.nan, device=make.device).to(a.dtype)
+            spoil_expert(b, None if power_of_two else options.get("b_scale"), 1)
         offsets = torch.searchsorted(groups, torch.arange(G + 1, device=make.device))
-    options: dict[str, Any] = {"out_dtype": out_dtype and dtype_named(out_dtype), "power_of_two": power_of_two}
-    if a.dtype in FP8:
-        options["a_scale"] = make_scales(make, power_of_two, M, blocks(K))
-        options["b_scale"] = make_scales(make, power_of_two, G, blocks(N), blocks(K))
     return a, b, offsets, options
 
 
@@ -128,7 +142,8 @@ def _select(call: Call, rows: Tensor) -> dict[str, Any]:
 
 def _traffic(call: Call) -> int:
     a, b, offsets = (call.values[name] for name in ("a", "b", "offsets"))
-    return a.nbytes + call.pass_to(_outputs_grouped).nbytes + int((offsets.diff() > 0).sum()) * b[:1].nbytes
+    each = b[:1].nbytes + (call.tensors["b_scale"][:1].nbytes if b.dtype in MXFP4 else 0)
+    return a.nbytes + call.pass_to(_outputs_grouped).nbytes + int((offsets.diff() > 0).sum()) * each
 
 
 def _row_by_row(*, power_of_two: bool, **values: Any) -> Tensor:
@@ -137,6 +152,8 @@ def _row_by_row(*, power_of_two: bool, **values: Any) -> Tensor:
 
 _SMALL: Case = {"M": 9, "G": 4, "N": 128, "K": 256, "ragged": True}
 _FP8: Case = {"dtype": "float8_e4m3fn"}
+_E8M0: Case = {"a_scale_dtype": "float8_e8m0fnu", "b_scale_dtype": "float8_e8m0fnu"}
+_MXFP4: Case = {"b_dtype": "uint8"}
 
 
 grouped_gemm = define_op(
@@ -152,8 +169,10 @@ grouped_gemm = define_op(
         _SMALL | _FP8 | {"power_of_two": True},
         _SMALL | {"dtype": "float16"},
         _SMALL | {"dtype": "float32"},
+        _SMALL | _MXFP4 | {"N": 64},
         {"M": 3000, "G": 20, "N": 1024, "K": 2048, "ragged": True, **_FP8},
         {"M": 3000, "G": 20, "N": 1024, "K": 2048, "ragged": True},
+        {"M": 3000, "G": 20, "N": 1024, "K": 2048, "ragged": True, **_MXFP4},
     ],
     edge_cases=[
         {"M": 0, "G": 2, "N": 64, "K": 64},
@@ -163,6 +182,10 @@ grouped_gemm = define_op(
         {"M": 7, "G": 300, "N": 5, "K": 9, "out_dtype": "float32"},
         {"M": 150, "G": 3, "N": 133, "K": 200, "ragged": True, **_FP8},
         {"M": 40, "G": 40, "N": 1024, "K": 4096, "ragged": True, **_FP8},
+        {"M": 3, "G": 2, "N": 130, "K": 160, **_FP8, **_E8M0},
+        {"M": 3, "G": 2, "N": 40, "K": 160, "b_dtype": "int8", **_FP8},
+        {"M": 3, "G": 2, "N": 7, "K": 160, "b_scale_dtype": "float32", "out_dtype": "float32", **_MXFP4, **_FP8},
+        {"M": 3, "G": 2, "N": 8, "K": 0, **_MXFP4},
     ],
     batch_dims=("M",),
     per_row=lambda a, b, offsets, a_scale, **_: ("a",) if a_scale is None else ("a", "a_scale"),
@@ -171,9 +194,10 @@ grouped_gemm = define_op(
     reference_competes=False,
     traffic=_traffic,
     benchmarks=[
-        {"M": rows, "G": count, "dtype": dtype}
-        for dtype in ("float8_e4m3fn", "bfloat16")
+        {"M": rows, "G": count, **dtypes}
+        for dtypes in (_FP8, {"dtype": "bfloat16"}, _MXFP4)
         for rows, count in ((6, 256), (192, 256), (24576, 256), (24576, 32))
     ],
-    as_stored=("b",),
+    as_stored=("b", "b_scale"),
+    features={"e8m0": has_e8m0, "mxfp4": lambda call: call.values["b"].dtype in MXFP4},
 )(grouped_gemm_reference)

@@ -13,12 +13,11 @@ from torch import Tensor
 from hal.op.arguments import Arguments, Dimension
 from hal.op.inputs import Inputs, dtype_named
 from ops._common import FP8
-from ops.gemm import blocks, scaled_weight
+from ops.gemm import E8M0, SCALES, blocks, scaled_weight
 
 MXFP4 = (torch.uint8, torch.int8)
 MX_BLOCK = 32
 
-_E8M0 = torch.float8_e8m0fnu
 _RMS_OF_CODES, _RMS_OF_THREE_OCTAVES = 2.93, 2.65  # Of e2m1's 16 values, and of 1, 2 and 4.
 
 
@@ -82,7 +81,7 @@ def check_expert_scales(args: Arguments, name: str, scale: Any, weight: Tensor) 
     if (scale is None) == (weight.dtype in (*FP8, *MXFP4)):
         args.fail(name, "a tensor with fp8 or MXFP4 weights, and None with others", type(scale).__name__)
     if scale is not None:
-        args.tensor(name, scale, _scale_shape(weight), (torch.float32, _E8M0))
+        args.tensor(name, scale, _scale_shape(weight), SCALES)
 
 
 def make_experts(
@@ -97,14 +96,15 @@ def make_experts(
         weight = make.normal(experts, rows, depth, dtype=stored)
     else:
         return make.normal(experts, rows, depth, dtype=stored, std=std), None
-    shape, kind = _scale_shape(weight), dtype_named(scale_dtype or (_E8M0 if stored in MXFP4 else torch.float32))
-    if kind != _E8M0:
+    shape, kind = _scale_shape(weight), dtype_named(scale_dtype or (E8M0 if stored in MXFP4 else torch.float32))
+    if kind != E8M0:
         return weight, make.uniform(*shape, low=0.4 * std, high=1.5 * std).to(kind)
     least = 127 + round(math.log2(std / _RMS_OF_THREE_OCTAVES))
-    return weight, make.integers(*shape, low=least, high=least + 2, dtype=torch.uint8).view(_E8M0)
+    return weight, make.integers(*shape, low=least, high=least + 2, dtype=torch.uint8).view(E8M0)
 
 
 def spoil_expert(weight: Tensor, scale: Tensor | None, index: int) -> None:
     """Makes it NaN, if there is one of this number. MXFP4 has that only as a scale."""
     target = scale if scale is not None and weight.dtype in MXFP4 else weight
-    target[index : index + 1] = torch.tensor(math.nan, device=target.device).to(target.dtype)
+    if target.is_floating_point():
+        target[index : index + 1] = torch.tensor(math.nan, device=target.device).to(target.dtype)

@@ -42,3 +42,5 @@ declare_cuda(
     strided={"b"},
 )
 declare_with_pdl(portable.SPLITS)
+declare_with_pdl(portable.ROUTE)
+declare_with_pdl(portable.FUSED)

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
 from backends.portable.gemm.split_k import with_split_k
+from backends.portable.moe import grouped_mxfp4
+from backends.portable.moe.mxfp4 import factor
 from backends.portable.moe.segments import find_tile, most_tiles
 from backends.portable.runtime import fp8
 from backends.portable.runtime.device import begin, bound, dot, rounded
 from backends.portable.runtime.launch import Launch
+from ops.moe import MXFP4
 
 
 @triton.jit(do_not_specialize=["M", "G", "band"])
@@ -73,9 +76,9 @@ def hal_grouped_gemm(
         if a_scale is None:
             accumulator = dot(left, tl.trans(right), accumulator, "ieee")
         else:
-            scales = tl.load(a_scale + rows * K_BLOCKS + first_k // 128, is_row, other=0.0)
+            scales = factor(tl.load(a_scale + rows * K_BLOCKS + first_k // 128, is_row, other=0))
             block = group.to(tl.int64) * tl.cdiv(N, 128) + first_column // 128
-            scales *= tl.load(b_scale + block * K_BLOCKS + first_k // 128)
+            scales *= factor(tl.load(b_scale + block * K_BLOCKS + first_k // 128))
             accumulator += dot(left, tl.trans(right), tl.zeros_like(accumulator)) * (
                 scales[None, :] if SWAPS else scales[:, None]
             )
@@ -120,7 +123,9 @@ def _tiling(target: Target, a: Tensor, b: Tensor, is_grouped: bool) -> Tiling:
     )
 
 
-def launcher(target: Target, a: Tensor, b: Tensor, offsets: Tensor | None, **_: Any) -> Run:
+def launcher(target: Target, a: Tensor, b: Tensor, offsets: Tensor | None, **options: Any) -> Run:
+    if b.dtype in MXFP4:
+        return grouped_mxfp4.launcher(target, a, b, **options)
     rows, (groups, columns, K), platform, is_grouped = len(a), b.shape, target.platform, offsets is not None
     tiling = target.tiling(_tiling(target, a, b, is_grouped))
     steps = max(cdiv(cdiv(K, tiling.block_k), tiling.splits), 1)

@@ -1,0 +1,224 @@
+"""`fused_moe`: sort, two GEMMs that gather their rows, and the sum. A tile's worth of pairs needs no sort.
+
+What lies between the launches has a row for each pair, in the order of the ids.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from backends.common.launch import Run, Target, allocator, cdiv, ceil_pow2
+from backends.portable.moe import mxfp4
+from backends.portable.moe.combine import combining
+from backends.portable.moe.product import (
+    Method,
+    Tiling,
+    arguments,
+    method_for,
+    prefetch,
+    product,
+    run_of,
+    tiling_for,
+    width_of,
+)
+from backends.portable.moe.sort import Sort
+from backends.portable.quant import quant_fp8
+from backends.portable.runtime import fp8
+from backends.portable.runtime.device import begin, rounded
+from backends.portable.runtime.launch import Launch
+from ops.gemm import BLOCK, blocks
+
+Input = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+"""Gives a GEMM's activations and their scales."""
+
+
+@triton.jit
+def _find_pairs(ids, order, tiles, tile, pair_count, E, BLOCK_M: tl.constexpr):
+    """The tile's expert and pairs, which of those count, and whether any does."""
+    lanes = tl.arange(0, BLOCK_M)
+    if tiles is None:  # The first pair that names an expert takes all that do.
+        expert = tl.load(ids + tile)
+        is_pair = tl.load(ids + lanes, lanes < pair_count, other=-1) == expert
+        has_work = (expert >= 0) & (expert < E) & (tl.min(tl.where(is_pair, lanes, BLOCK_M)) == tile)
+        return expert.to(tl.int64), lanes, is_pair, has_work
+    else:
+        entry = tiles + tile.to(tl.int64) * 4
+        expert, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        return expert.to(tl.int64), tl.load(order + first + lanes, lanes < count, other=0), lanes < count, count > 0
+
+
+@triton.jit(do_not_specialize=["pair_count", "E"])
+def hal_fused_moe_gemm(
+    a,
+    a_scale,
+    w,
+    w_scale,
+    ids,
+    order,
+    tiles,
+    out,
+    pair_count,
+    E,
+    limit,  # None for the second GEMM, which has no SwiGLU.
+    w_expert_stride,
+    w_row_stride,
+    w_k_stride,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    A_WIDTH: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    PAIRS_A_ROW: tl.constexpr,
+    METHOD: tl.constexpr,
+    RUN: tl.constexpr,
+    HAS_BF16_MULTIPLY: tl.constexpr,
+    A_ENCODING: tl.constexpr,
+    W_ENCODING: tl.constexpr,
+    MMA_TYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    KNOWS_PAIRS: tl.constexpr,  # Whether they were complete before the launch ahead of this one began.
+    PREFETCHED: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    PREFETCH: tl.constexpr,
+):
+    BLOCK_OUT: tl.constexpr = BLOCK_N if limit is None else BLOCK_N // 2
+    COLUMN_TILES: tl.constexpr = (OUT_WIDTH + BLOCK_OUT - 1) // BLOCK_OUT
+    first_column, lanes = tl.program_id(0) % COLUMN_TILES * BLOCK_OUT, tl.arange(0, BLOCK_N)
+    if limit is None:
+        columns = first_column + lanes
+        is_column = (columns < N) | (N % BLOCK_N == 0)
+    else:  # Eight gates, then their eight others: a thread has rows r and r + 8 of an NVIDIA accumulator.
+        gates = mxfp4.source_of(first_column + lanes // 16 * 8 + lanes % 8, RUN)
+        columns = gates + lanes // 8 % 2 * (N // 2)
+        is_column = (gates < N // 2) | (N // 2 == COLUMN_TILES * BLOCK_OUT and N // 2 == OUT_WIDTH)
+    if not KNOWS_PAIRS:
+        begin(PROLOGUE)
+    tile = tl.program_id(0) // COLUMN_TILES
+    expert, pairs, is_pair, has_work = _find_pairs(ids, order, tiles, tile, pair_count, E, BLOCK_M)
+    w_rows = w + expert * w_expert_stride + columns.to(tl.int64) * w_row_stride
+    if has_work:
+        prefetch(tl.where(is_column, w_rows, w), PREFETCHED, ROW_BYTES, PREFETCH)
+    if KNOWS_PAIRS:
+        begin(PROLOGUE)
+    if not has_work:
+        return
+
+    rows = (pairs // PAIRS_A_ROW).to(tl.int64)
+    result = product(
+        *(a, a_scale, rows, is_pair, w_rows, w_scale, w_k_stride, expert, columns, is_column, tl.cdiv(K, BLOCK_K)),
+        N, K, A_WIDTH, METHOD, RUN, HAS_BF16_MULTIPLY, A_ENCODING, W_ENCODING, MMA_TYPE, BLOCK_K, STAGES,
+    )  # fmt: skip
+    if limit is not None:
+        gate, up = result.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(0, 2, 3, 1).split()
+        gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
+        result = (gate / (1 + tl.exp(-gate)) * up).reshape(BLOCK_OUT, BLOCK_M)
+    places = first_column + tl.arange(0, BLOCK_OUT)[None, :]
+    mask = is_pair[:, None] & ((places < OUT_WIDTH) | (OUT_WIDTH % BLOCK_OUT == 0))
+    tl.store(out + pairs.to(tl.int64)[:, None] * OUT_WIDTH + places, rounded(result, out.dtype.element_ty).T, mask)
+
+
+def _as_it_is(rows: Tensor) -> tuple[Tensor, None]:
+    return rows, None
+
+
+def _quantising(target: Target, rows: int, width: int, like: Tensor, fp8_dtype: torch.dtype) -> Input:
+    outline = torch.empty(rows, width, dtype=like.dtype, device="meta")
+    launch = quant_fp8.launcher(untuned(target), outline, group_size=BLOCK, power_of_two=False, fp8_dtype=fp8_dtype)
+    new_values = allocator(like.device, fp8_dtype, rows, width)
+    new_scales = allocator(like.device, torch.float32, rows, blocks(width))
+
+    def quantised(x: Tensor) -> tuple[Tensor, Tensor]:
+        launch(x, values := new_values(), scales := new_scales())
+        return values, scales
+
+    return quantised
+
+
+def untuned(target: Target) -> Target:
+    """For a launcher of another op, which does not know this one's tactics."""
+    return Target(type(target.lib)(**vars(target.lib) | {"tactic": None}), target.invariant)
+
+
+def _reordering(target: Target, x: Tensor, tiling: Tiling) -> Input:
+    width = width_of(x.shape[1], tiling)
+    launch = mxfp4.reordering(target, x, width, run_of(target, tiling))
+    new_rows = allocator(x.device, torch.bfloat16, len(x), width)
+
+    def reordered(x: Tensor) -> tuple[Tensor, None]:
+        launch(x, None, rows := new_rows())
+        return rows, None
+
+    return reordered
+
+
+def _gemm(
+    target: Target, tiling: Tiling, a_dtype: torch.dtype, w: Tensor, tiles: int, out_width: int, **more: Any
+) -> Launch:
+    block_out, row_bytes = tiling.block_n // (1 if more["limit"] is None else 2), w.shape[2] * w.element_size()
+    return Launch(
+        hal_fused_moe_gemm,
+        target,
+        tiles * cdiv(out_width, block_out),
+        E=len(w),
+        OUT_WIDTH=out_width,
+        PREFETCHED=min(tiling.prefetched, ceil_pow2(row_bytes)) if w.stride(2) == 1 and row_bytes > 128 else 0,
+        ROW_BYTES=row_bytes,
+        **arguments(target, tiling, a_dtype, w),
+        **more,
+    )
+
+
+QUANTISES_FROM = 32
+
+
+def launcher(target: Target, x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, **options: Any) -> Run:
+    (rows, hidden), (experts, _, _), k, width = x.shape, w13.shape, ids.shape[1], w13.shape[1] // 2
+    combine, pairs = combining(target, ids, experts, hidden), rows * k
+    new_results = allocator(x.device, x.dtype, pairs, hidden)
+    methods = (method_for(target, w, options["w13_scale"], x.dtype != torch.float32) for w in (w13, w2))
+    mean_rows = ceil_pow2(rows) * k / max(experts, 1)
+    tiling = target.tiling(tiling_for(target, min(methods), x.dtype, mean_rows))
+    needs_sort = experts and ceil_pow2(rows) * k > tiling.block_m
+    sort = Sort(target, ids, experts, tile=tiling.block_m) if needs_sort else None
+    tiles = sort.tile_count if sort else pairs * bool(experts)
+
+    a_dtype = inner_dtype = x.dtype
+    first_input: Input = _as_it_is
+    second_input: Input = _as_it_is
+    if tiling.method >= Method.WORDS:
+        a_dtype = inner_dtype = torch.bfloat16
+        if mxfp4.needs_reordering(x, run_of(target, tiling)):
+            first_input = _reordering(target, x, tiling)
+    elif (
+        options["fp8_activations"]
+        and fp8.mma_type(target.platform, w13.dtype)
+        and (tiling.block_m >= QUANTISES_FROM and not target.invariant)
+    ):
+        a_dtype = w13.dtype
+        first_input = _quantising(target, rows, hidden, x, a_dtype)
+        second_input = _quantising(target, pairs, width, x, a_dtype)
+
+    inner_width, limit = width_of(width, tiling), options["limit"] or math.inf
+    first = {"limit": float(limit), "PAIRS_A_ROW": max(k, 1), "KNOWS_PAIRS": first_input is not _as_it_is}
+    second = {"limit": None, "PAIRS_A_ROW": 1, "KNOWS_PAIRS": True}
+    gate_up = _gemm(target, tiling, a_dtype, w13, tiles, inner_width, pair_count=pairs, **first)
+    down = _gemm(target, tiling, a_dtype, w2, tiles, hidden, pair_count=pairs, **second)
+    new_inner = allocator(x.device, inner_dtype, pairs, inner_width)
+
+    def run(x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> None:
+        w13_scale, w2_scale, addend, out = rest
+        order, _, _, tiles = sort(ids) if sort else (None,) * 4
+        gate_up(*first_input(x), w13, w13_scale, ids, order, tiles, inner := new_inner())
+        down(*second_input(inner), w2, w2_scale, ids, order, tiles, results := new_results())
+        combine(results, None, weights, ids, addend, out)
+
+    return run

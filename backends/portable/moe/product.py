@@ -1,0 +1,189 @@
+"""The main loop of an expert's GEMM, for each kind of weight. The weight is the left operand, so few rows are cheap."""
+
+import enum
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from backends.common.checks import has_aligned_rows
+from backends.common.launch import Target, cdiv, ceil_pow2, clamp
+from backends.portable.moe import mxfp4
+from backends.portable.runtime import fp8
+from backends.portable.runtime.device import bound, dot
+from ops.gemm import E8M0
+from ops.moe import MXFP4, depth_of
+
+
+class Method(enum.IntEnum):
+    FP8 = 0
+    NIBBLES = 1
+    """Any MXFP4: a dot for each 32 values, scaled afterwards."""
+    PLAIN = 2
+    WORDS = 3
+    """MXFP4 with e8m0 scales, widened by mxfp4.py."""
+    DOT_SCALED = 4
+    """The same, widened by Triton."""
+
+
+_FP8, _NIBBLES, _PLAIN, _WORDS, _DOT_SCALED = (tl.constexpr(method.value) for method in Method)
+_CACHE_LINE = tl.constexpr(128)
+
+
+@triton.jit
+def prefetch(w_rows, BYTES: tl.constexpr, ROW_BYTES: tl.constexpr, PREFETCH: tl.constexpr):
+    """The start of each row, to L2."""
+    if PREFETCH is not None and BYTES > 0:
+        lines = tl.minimum(tl.arange(0, BYTES // _CACHE_LINE) * _CACHE_LINE, ROW_BYTES - 1)
+        PREFETCH(fp8.typed(w_rows, tl.uint8)[:, None] + lines[None, :])
+
+
+@triton.jit
+def _tile(rows, is_row, step, WIDTH: tl.constexpr, BLOCK: tl.constexpr, stride=1):
+    k = step * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return tl.load(rows[:, None] + k.to(tl.int64) * stride, is_row[:, None] & ((k < WIDTH) | (WIDTH % BLOCK == 0)), 0.0)
+
+
+@triton.jit
+def product(
+    a,
+    a_scale,
+    rows,
+    is_row,
+    w_rows,
+    w_scale,
+    w_k_stride,
+    expert,
+    columns,
+    is_column,
+    steps,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    A_WIDTH: tl.constexpr,
+    METHOD: tl.constexpr,
+    RUN: tl.constexpr,
+    HAS_BF16_MULTIPLY: tl.constexpr,
+    A_ENCODING: tl.constexpr,
+    W_ENCODING: tl.constexpr,
+    MMA_TYPE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """fp32 [columns, rows]. `w_rows` points to the start of each column's row of the weight."""
+    SCALED: tl.constexpr = 128 if METHOD == _FP8 else 32
+    SCALES: tl.constexpr = (K + SCALED - 1) // SCALED
+    a_rows, accumulator = fp8.typed(a, MMA_TYPE) + rows * A_WIDTH, tl.zeros((columns.numel, rows.numel), tl.float32)
+    if METHOD == _FP8:
+        scale_rows = w_scale + (expert * tl.cdiv(N, 128) + columns // 128) * SCALES
+    elif METHOD != _PLAIN:
+        scale_rows = w_scale + (expert * N + columns) * SCALES
+    if METHOD <= _NIBBLES:  # A step ahead, since Triton does not pipeline loads of single bytes.
+        next_scales = tl.load(scale_rows, tl.where(steps > 0, is_column, False), other=0)
+
+    for step in tl.range(bound(steps), num_stages=STAGES):
+        right = _tile(a_rows, is_row, step, A_WIDTH, BLOCK_K)
+        if METHOD == _PLAIN:
+            left = _tile(w_rows, is_column, step, K, BLOCK_K, w_k_stride)
+            accumulator = dot(left, tl.trans(right), accumulator, "ieee")
+        elif METHOD == _WORDS:
+            words = _tile(fp8.typed(w_rows, tl.uint32), is_column, step, K // 8, BLOCK_K // 8)
+            exponents = _tile(scale_rows, is_column, step, SCALES, BLOCK_K // 32)
+            accumulator = dot(mxfp4.widened(words, exponents, RUN, HAS_BF16_MULTIPLY), tl.trans(right), accumulator)
+        elif METHOD == _DOT_SCALED:
+            left = _tile(fp8.typed(w_rows, tl.uint8), is_column, step, K // 2, BLOCK_K // 2)
+            exponents = _tile(scale_rows, is_column, step, SCALES, BLOCK_K // 32)
+            accumulator = tl.dot_scaled(left, exponents, "e2m1", tl.trans(right), None, "bf16", accumulator, True)
+        else:
+            if right.dtype == tl.uint8:
+                right = fp8.decoded(right, A_ENCODING, tl.float16)
+            if METHOD == _NIBBLES:
+                packed = _tile(w_rows, is_column, step, K // 2, BLOCK_K // 2, w_k_stride)
+                left = mxfp4.value_of(tl.interleave(packed, packed >> 4), right.dtype)
+            else:
+                left = _tile(fp8.typed(w_rows, MMA_TYPE), is_column, step, K, BLOCK_K, w_k_stride)
+                if MMA_TYPE is None:
+                    left = fp8.decoded(left, W_ENCODING, tl.float16)
+                    left = left if right.dtype == tl.float16 else fp8.exactly(left.to(tl.float32), right.dtype)
+            scales = mxfp4.factor(next_scales)[:, None]
+            next_scales = tl.load(scale_rows + tl.minimum((step + 1) * BLOCK_K // SCALED, SCALES - 1), is_column, 0)
+            if a_scale is not None:
+                at = rows * tl.cdiv(K, 128) + step * BLOCK_K // 128
+                scales *= mxfp4.factor(tl.load(a_scale + at, is_row, other=0))[None, :]
+            part = dot(left, tl.trans(right), tl.zeros_like(accumulator), "ieee" if MMA_TYPE is None else None)
+            accumulator = tl.fma(part, scales, accumulator)
+    return accumulator
+
+
+class Tiling(NamedTuple):
+    method: Method
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    prefetched: int = 0
+    """Bytes of each row of the weight."""
+    multiply: int = 1
+    run: int = 2
+
+
+def method_for(target: Target, w: Tensor, w_scale: Tensor | None, may_use_bf16: bool) -> Method:
+    if w_scale is None or w.dtype not in MXFP4:
+        return Method.PLAIN if w_scale is None else Method.FP8
+    if not (may_use_bf16 and w_scale.dtype == E8M0 and has_aligned_rows(w)):
+        return Method.NIBBLES
+    arch = target.platform.arch
+    is_tuned_in_triton = arch in ("gfx942", "gfx950") or (arch.startswith("sm") and int(arch[2:]) >= 100)
+    return Method.DOT_SCALED if is_tuned_in_triton and not target.platform.simulated else Method.WORDS
+
+
+def tiling_for(target: Target, method: Method, dtype: torch.dtype, mean_rows: float) -> Tiling:
+    """`mean_rows` is what an expert gets. Only the height of a tile follows it under "batch", and only with wgmma."""
+    is_hopper, is_large = target.platform.arch == "sm90", target.has_large_smem
+    rows = 32 if target.invariant and not is_hopper else clamp(ceil_pow2(int(1.3 * mean_rows)), 16, 128)
+    if dtype == torch.float32 or method == Method.NIBBLES:
+        return Tiling(method, block_m=32, block_n=64, block_k=32, warps=4, stages=2)
+    if not is_large:
+        block_k = 64 if method == Method.PLAIN else 128
+        return Tiling(
+            method, block_m=min(rows, 64), block_n=64 if rows < 64 else 128, block_k=block_k, warps=4, stages=2
+        )
+    if rows > 32:
+        block_k = 64 if method == Method.PLAIN else 128
+        return Tiling(method, block_m=rows, block_n=128, block_k=block_k, warps=8, stages=3)
+    block_k = {Method.PLAIN: 64, Method.FP8: 128}.get(method, 256)
+    return Tiling(method, block_m=rows, block_n=64, block_k=block_k, warps=4, stages=4)
+
+
+def run_of(target: Target, tiling: Tiling) -> int:
+    """The neighbouring values of a row that a thread holds in a dot, if the activations must be reordered for it."""
+    return 0 if tiling.method != Method.WORDS else tiling.run if target.platform.vendor == "nvidia" else 4
+
+
+def width_of(depth: int, tiling: Tiling) -> int:
+    """Of the activations."""
+    return cdiv(depth, mxfp4.SPAN.value) * mxfp4.SPAN.value if tiling.method == Method.WORDS else depth
+
+
+def arguments(target: Target, tiling: Tiling, a_dtype: torch.dtype, w: Tensor) -> dict[str, Any]:
+    """Those of a kernel that calls `product`."""
+    platform, depth = target.platform, depth_of(w)
+    return {
+        **dict(zip(("w_expert_stride", "w_row_stride", "w_k_stride"), w.stride(), strict=True)),
+        "N": w.shape[1],
+        "K": depth,
+        "A_WIDTH": width_of(depth, tiling),
+        "METHOD": tiling.method.value,
+        "RUN": run_of(target, tiling),
+        "HAS_BF16_MULTIPLY": tiling.multiply * (platform.vendor == "nvidia" and not platform.simulated),
+        "A_ENCODING": fp8.encoding(a_dtype, platform),
+        "W_ENCODING": fp8.encoding(w.dtype, platform),
+        "MMA_TYPE": fp8.mma_type(platform, a_dtype, w.dtype),
+        "BLOCK_M": tiling.block_m,
+        "BLOCK_N": tiling.block_n,
+        "BLOCK_K": tiling.block_k,
+        "STAGES": tiling.stages,
+        "num_warps": tiling.warps,
+    }
