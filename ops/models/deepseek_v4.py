@@ -10,6 +10,8 @@ def _preset(
     streams = tokens | {"H": hidden}
     mlp = (2 * expert_width, hidden), (hidden, expert_width)
     projections = (q_rank + 512, hidden), (heads * 512, q_rank), (hidden, o_groups * 1024), *mlp
+    router = tokens | {"E": experts, "scoring": "sqrt_softplus"}
+    routed = streams | {"E": experts, "I": expert_width, "limit": 10.0, "fp8_activations": True, "has_addend": True}
     return {
         **dict.fromkeys(("hc_combine", "mhc_post", "hc_head", "rms_norm", "add_rms_norm"), (streams,)),
         **dict.fromkeys(("mhc_pre", "mhc_post_pre"), (streams, streams | {"norm_dtype": "bfloat16"})),
@@ -19,6 +21,8 @@ def _preset(
         "gemm_bf16_fp32": [tokens | {"N": N, "K": hidden} for N in (experts, 1024)],
         "gemm_fp8_block": [tokens | {"N": N, "K": K} for N, K in projections],
         "grouped_gemm": [{**routed_rows, "G": experts, "N": N, "K": K, "dtype": "float8_e4m3fn"} for N, K in mlp],
+        "moe_route": [router | {"bias_dtype": "float32"}, router | {"V": 129280, "table_dtype": "int64"}],
+        "fused_moe": [routed | {"w_dtype": "uint8"}],
         "grouped_splits": [{"G": experts, "last_dim": hidden}],
         "indexer_logits": [{"M": 256, "tokens": length} for length in (2048, 32768)],
         "topk_transform": [{"M": 256, "L": length, "k": k} for length in (4096, 32768, 262144)],
