@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import hal
-from backends.common.checks import has_dense_rows, require
+from backends.common.checks import has_dense_rows, require, within_int32
 from backends.common.launch import Run, Target
 
 # Tensor cores truncate as they accumulate. Past this K, one unsplit sum misses the op's 2e-5.
@@ -41,14 +41,31 @@ def block_gemm_takes(
     out_dtype: torch.dtype,
     **_: Any,
 ) -> str | None:
+    reason = require((a.dtype == b.dtype == platform.fp8_dtype, f"both operands in {platform.fp8_dtype}"))
+    return reason or block_sizes_take(column_multiple, len(a), b, out_dtype)
+
+
+def block_sizes_take(
+    column_multiple: int, rows: int, b: Tensor | hal.PackedWeight, out_dtype: torch.dtype
+) -> str | None:
     columns, K = b.shape
     return require(
-        (a.dtype == b.dtype == platform.fp8_dtype, f"both operands in {platform.fp8_dtype}"),
         (out_dtype.itemsize == 2, "a result in bf16 or fp16"),
         (columns and columns % column_multiple == 0, f"N to be a positive multiple of {column_multiple}"),
         (K and K % 128 == 0, "K to be a positive multiple of 128"),
-        (max(a.nbytes, b.nbytes, 2 * len(a) * columns) < 2**31, "matrices under 2 GiB"),
+        (max(rows * K, b.nbytes, 2 * rows * columns) < 2**31, "matrices under 2 GiB"),
     )
+
+
+def quantising_linear_takes(
+    column_multiple: int, weight_dtype: torch.dtype, x: Tensor, weight: Tensor | hal.PackedWeight, fp8_activations: bool
+) -> str | None:
+    """For a `linear_fp8` made of a library's quantiser and its block GEMM."""
+    return require(
+        (fp8_activations, "fp8_activations=True"),
+        (weight.dtype == weight_dtype, f"a weight in {weight_dtype}"),
+        within_int32(x),
+    ) or block_sizes_take(column_multiple, len(x), weight, x.dtype)
 
 
 def as_one_group(launcher: Callable[..., Run]) -> Callable[..., Run]:

@@ -8,12 +8,13 @@ from backends.common.norm import add_rms_norm_on_copies, norm_takes
 from backends.hcu import BELOW_OURS, LIGHTOP_FIRST, declare, in_lightop
 
 _MODULES = "", ".norm", ".rmsnorm"
+NEEDS = {"norm": in_lightop("rms_norm", *_MODULES)}
 
 
 @declare(
     "rms_norm",
     "lightop",
-    needs={"norm": in_lightop("rms_norm", *_MODULES)},
+    needs=NEEDS,
     accepts=norm_takes,
     priority=LIGHTOP_FIRST,
     writes_out=True,

@@ -13,11 +13,13 @@ from backends.common.quant import group_quant_takes
 from backends.hcu import LIGHTOP_FIRST, declare_for_bw, in_lightop
 from ops.quant import FLOOR
 
+NEEDS = {"quant": in_lightop("per_token_group_quant_fp8", ".quant")}
+
 
 @declare_for_bw(
     "quant_fp8",
     "lightop",
-    needs={"quant": in_lightop("per_token_group_quant_fp8", ".quant")},
+    needs=NEEDS,
     accepts=functools.partial(group_quant_takes, (128,)),  # Some builds take every size for 128.
     priority=LIGHTOP_FIRST,
 )

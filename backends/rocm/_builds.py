@@ -13,6 +13,7 @@ from hal.probe.symbols import installed_version
 _FEATURES = {
     "gmm_of_aiter_0_1_16": ("aiter.ops.triton.gmm", "_gmm_grid", "enable_expensive_assertions"),
     "sparse_decode_of_aiter_0_1_20": ("aiter.ops.triton.attention.pa_decode_sparse", "pa_decode_sparse", "extra_cache"),
+    "experts_with_a_choice_of_activations": ("aiter.fused_moe", "fused_moe", "quant_dtype_a"),
 }
 
 

@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_leaves
 import ops  # noqa: F401
 from hal.backend import discovery
 from hal.backend.binding import bind
+from hal.op.inputs import META
 from hal.op.registry import registry
 from hal.platforms.devices import platform_of
 from hal.probe import symbols
+from tests.backends.scenarios import SCENARIOS
 from tests.support.helpers import CPU
 
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -52,11 +54,13 @@ class Watch(TorchDispatchMode):
 
 def faults(kernel, platform):
     op, watch = registry[kernel.op], Watch()
-    cases = [*op.contract.samples, *[op.contract.samples[0] | {"page_size": 1}] * ("page_size" in op.fields)]
-    calls = (op.build(case | kernel.format_fields, CPU) for case in cases)
-    call = next((call for call in calls if not kernel.refusal(platform, call)), None)
-    if call is None:
+    served = (call for *_, calls, _ in SCENARIOS for call, *kernels in calls if kernel.id in kernels)
+    cases = [*op.contract.samples, *(case for name, case, *_ in served if name == op.name)]
+    calls = ((case, op.build(case | kernel.format_fields, META)) for case in cases)
+    case = next((case for case, call in calls if not kernel.refusal(platform, call)), None)
+    if case is None:
         return None
+    call = op.build(case | kernel.format_fields, CPU)
     lib = {name: watch.excusing(symbols.fetch(paths[0])) for name, paths in kernel.needs.items()}
     with watch:
         run = bind(kernel, lib, platform, call)

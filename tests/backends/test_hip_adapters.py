@@ -4,14 +4,18 @@ import json
 from types import ModuleType
 
 import pytest
+import torch
 
+import hal
+from backends.rocm import _tables
 from backends.rocm._builds import release
 from hal.backend import discovery
 from hal.op.inputs import META
+from hal.op.packed import find_format
 from hal.op.registry import registry
 from hal.platforms.devices import parse_simulation
 from tests.backends.scenarios.calls import GEMM
-from tests.backends.test_vendor_lanes import TRIED_ON_A_CALL, lane, machine, serve
+from tests.backends.test_vendor_lanes import STANDINS, TRIED_ON_A_CALL, lane, machine, serve
 from tests.support.helpers import python, script
 
 TRUNCATING_MHC = {f"{op}=aiter" for op in ("mhc_pre", "mhc_post", "mhc_post_pre", "hc_head")}
@@ -21,7 +25,9 @@ TRUNCATING_ROWS = {"rms_norm=aiter", "add_rms_norm=aiter", "swiglu=aiter", "swig
 @pytest.mark.parametrize("platform", [lane("rocm:gfx950"), lane("hcu:gfx938")])
 def test_no_adapter_waits_for_the_gpu_or_keeps_a_tensor(platform):
     """Either would break graph capture, and what is kept would be shared between streams."""
-    found = json.loads(python("-m", "tests.backends.hip_process", **machine(platform)).stdout.splitlines()[-1])
+    found = json.loads(
+        python("-m", "tests.backends.hip_process", **machine(platform, STANDIN_NEWER="aiter")).stdout.splitlines()[-1]
+    )
     assert len(found) >= 20
     assert {name: faults for name, faults in found.items() if faults} == {}
     assert {tuple(name.split("=")) for name, faults in found.items() if faults is None} <= TRIED_ON_A_CALL
@@ -43,7 +49,11 @@ def test_a_kernel_that_truncates_is_lossy(platform, truncating):
         for kernel in discovery.kernels_of(op, where)
         if kernel.is_lossy(where, op.build({}, META))
     }
-    assert lossy == {*truncating, "gemm_bf16_fp32=aiter_tuned"}
+    assert lossy == {
+        *truncating,
+        "gemm_bf16_fp32=aiter_tuned",
+        f"moe_route={'aiter' if where.vendor == 'rocm' else 'lightop'}",
+    }
 
 
 @pytest.mark.parametrize("platform", [lane("rocm:gfx942"), lane("hcu:gfx928")])
@@ -95,3 +105,34 @@ def test_the_reason_names_the_folder_that_aiter_could_not_make(tmp_path):
     found = serve("rocm:gfx942", [GEMM], STANDIN_TEMP=tmp_path, HAL_DISABLE="triton")
     assert found["order"] == [["reference"]]
     assert "aiter_configs" in found["reasons"][0]["rocm.aiter_triton"]
+
+
+def test_e4m3fn_weights_keep_their_values_as_fnuz_with_doubled_scales():
+    weight_format = find_format("rocm.shuffled_fnuz")
+    every_byte = torch.arange(256, dtype=torch.uint8).view(16, 16).view(torch.float8_e4m3fn)  # One tile.
+    finite = every_byte.float().nan_to_num(0).to(torch.float8_e4m3fn)
+    scale = find_format("rocm.doubled").packed(torch.tensor([[0.25]]).to(torch.float8_e8m0fnu))
+    assert torch.equal(weight_format.packed(finite).data.float() * scale.data, finite.float() / 4)
+    assert weight_format.holds(finite) and not weight_format.holds(every_byte[:8])
+    assert not weight_format.holds(every_byte[8:])
+
+
+@pytest.mark.parametrize("name", ["shuffled", "shuffled_fnuz", "shuffled_gate_up", "shuffled_gate_up_scales"])
+def test_shuffling_allocates_only_its_result(name):
+    weight, weight_format = torch.ones(4, 256, 512).to(torch.float8_e4m3fn), find_format(f"rocm.{name}")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        weight_format.packed(weight)
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 1.01 * weight.nbytes
+
+
+def test_aiters_tables_are_read_for_this_gpu_and_from_where_it_reads_them(monkeypatch, tmp_path):
+    def tuned(arch, sms, *shape):
+        _tables._read.cache_clear()
+        return bool(_tables.SHUFFLED_BLOCK_GEMM.row_counts(hal.Platform("rocm", arch, cores=sms), *shape))
+
+    monkeypatch.syspath_prepend(STANDINS / "rocm")
+    assert tuned("gfx950", 80, 256, 384) and not tuned("gfx950", 8, 256, 384) and not tuned("gfx942", 80, 256, 384)
+    (tmp_path / "own.csv").write_text("cu_num,M,N,K\n8,1,64,128\n8,2")
+    monkeypatch.setenv(_tables.SHUFFLED_BLOCK_GEMM.variable, f"{tmp_path}/own.csv:{tmp_path}/missing.csv")
+    assert tuned("gfx950", 8, 64, 128) and not tuned("gfx950", 80, 256, 384)
+    _tables._read.cache_clear()

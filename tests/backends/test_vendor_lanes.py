@@ -20,8 +20,14 @@ from tests.support.helpers import ROOT, python, sample, script, write_files
 
 STANDINS = ROOT / "tests" / "standins"
 VERIFIED_ON = ["nvidia:sm90", "rocm:gfx942", "rocm:gfx950", "hcu:gfx936"]
-# They need a layout that no sample has. The scenarios below make such calls.
-TRIED_ON_A_CALL = {("indexer_logits", "rocm.aiter"), ("gemm_fp8_block", "hcu.lightop")}
+# They need a layout or a dtype that no sample has. The scenarios below make such calls.
+TRIED_ON_A_CALL = {
+    ("indexer_logits", "rocm.aiter"),
+    ("gemm_fp8_block", "hcu.lightop"),
+    ("gemm_fp8_block", "rocm.aiter_shuffled_fnuz"),
+    ("linear_fp8", "rocm.aiter"),
+    ("linear_fp8", "rocm.aiter_shuffled"),
+}
 
 
 def lane(platform, *values):

@@ -48,6 +48,22 @@ def logits(**case):
     return "indexer_logits", {"M": 5, "heads": 32, "tokens": 128, "ragged": True, **case}, {"q": "as built"}
 
 
+def packed(call, vendor, **formats):
+    op, case, *changes = call
+    return op, case | {f"{name}.format": f"{vendor}.{value}" for name, value in formats.items()}, *changes
+
+
+def linear(**case):
+    return "linear_fp8", {"M": 3, "N": 256, "K": 512, "gap": 3, "fp8_activations": True, **case}, {"x": "as built"}
+
+
+def experts(**case):
+    sizes = {"M": 4, "E": 3, "H": 256, "I": 128, "k": 2, "ragged": True, "w_dtype": "float8_e4m3fn"}
+    return "fused_moe", {**sizes, "fp8_activations": True, **case}, {"x": "as built"}
+
+
+NORMED, GATED = {"norm_dtype": "bfloat16", "eps": 2.0}, {"swiglu": True, "limit": 1}
+V4_ROUTE = "moe_route", {"M": 3, "scoring": "sqrt_softplus", "bias_dtype": "float32", "scale": 1.5}
 OURS = "portable.triton"
 # Trials of our own kernels take seconds in the interpreter.
 ONLY_ADAPTERS = {"HAL_DISABLE": "portable,nvidia.triton_pdl,nvidia.triton_pdl_invariant"}

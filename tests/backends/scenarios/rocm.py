@@ -6,8 +6,10 @@ from tests.backends.scenarios.calls import (
     CLAMPED_SWIGLU,
     FNUZ,
     FNUZ_MLA,
+    GATED,
     GEMM,
     NORM,
+    NORMED,
     ONLY_ADAPTERS,
     ONLY_COMPRESSED,
     OURS,
@@ -15,16 +17,34 @@ from tests.backends.scenarios.calls import (
     QUANT,
     SWIGLU,
     TUNED_GEMM,
+    V4_ROUTE,
     WHOLE_TILES,
     WHOLE_TILES_OF_A_POOL,
     block_gemm,
     eight_heads,
+    experts,
     grouped,
+    linear,
     logits,
     mhc,
     normed_mhc,
+    packed,
     topk,
 )
+
+SHUFFLED, AS_FNUZ = ("shuffled", "float32"), ("shuffled_fnuz", "doubled")
+
+
+def shuffled(call, formats=SHUFFLED):
+    names = {"gemm_fp8_block": ["b", "b_scale"], "linear_fp8": ["weight", "scale"]}
+    names["fused_moe"] = ["w13", "w13_scale", "w2", "w2_scale"]
+    return packed(call, "rocm", **dict(zip(names[call[0]], formats * 2, strict=False)))
+
+
+def mxfp4(**case):
+    formats = {"w13": "shuffled_gate_up", "w13_scale": "shuffled_gate_up_scales", "w2_scale": "shuffled_scales"}
+    return packed(experts(**{"H": 512, "I": 256, "w_dtype": "int8", **case}), "rocm", w2="shuffled", **formats)
+
 
 SCENARIOS = [
     (
@@ -74,8 +94,13 @@ SCENARIOS = [
         "rocm:gfx950",
         "0.1.19",
         ONLY_ADAPTERS | {"STANDIN_AITER": "0.1.19"},
-        [(PACKED, "reference"), (WHOLE_TILES_OF_A_POOL, "rocm.aiter"), (grouped(), "rocm.aiter")],
-        {"rocm.aiter_paged": "absent: "},
+        [
+            (PACKED, "reference"),
+            (WHOLE_TILES_OF_A_POOL, "rocm.aiter"),
+            (grouped(), "rocm.aiter"),
+            (mxfp4(), "reference"),
+        ],
+        {"rocm.aiter_paged": "absent: ", "rocm.aiter_mxfp4": "absent: "},
     ),
     (
         "rocm:gfx950",
@@ -100,6 +125,39 @@ SCENARIOS = [
             (ONLY_COMPRESSED, "rocm.aiter_paged", "rocm.aiter"),
             (WHOLE_TILES, "rocm.aiter_paged"),
             (WHOLE_TILES_OF_A_POOL, "rocm.aiter_paged", "rocm.aiter"),
+        ],
+        {},
+    ),
+    (
+        "rocm:gfx950",
+        "V4's weights",
+        ONLY_ADAPTERS | {"STANDIN_NEWER": "aiter", "HAL_LOSSY": "moe_route"},
+        [
+            (mxfp4(limit=1.0, has_addend=True, id_dtype="int64"), "rocm.aiter_mxfp4"),
+            (mxfp4(M=5), "reference"),
+            (mxfp4(E=4), "reference"),
+            (shuffled(experts()), "rocm.aiter_shuffled"),
+            (shuffled(experts(limit=1.0)), "reference"),
+            (linear(**GATED), "rocm.aiter"),
+            (shuffled(linear()), "rocm.aiter_shuffled"),
+            (shuffled(linear(**NORMED)), "rocm.aiter_shuffled"),
+            (shuffled(linear(**GATED)), "rocm.aiter_shuffled"),
+            (shuffled(linear(fp8_activations=False)), "reference"),
+            (V4_ROUTE, "rocm.aiter"),
+        ],
+        {},
+    ),
+    (
+        "rocm:gfx942",
+        "V4's weights",
+        ONLY_ADAPTERS,
+        [
+            (shuffled(block_gemm(b_dtype="float8_e4m3fn", **FNUZ), AS_FNUZ), "rocm.aiter_shuffled_fnuz"),
+            (shuffled(linear(**NORMED), AS_FNUZ), "rocm.aiter_shuffled_fnuz"),
+            (shuffled(linear()), "reference"),
+            (shuffled(linear(weight_dtype="float8_e4m3fnuz")), "rocm.aiter_shuffled"),
+            (shuffled(experts(scale_dtype="float8_e8m0fnu", ragged=False), AS_FNUZ), "rocm.aiter_shuffled_fnuz"),
+            (V4_ROUTE, "reference"),
         ],
         {},
     ),

@@ -35,12 +35,17 @@ def dense_rows(tensor, dtype=None):
     return vectors_at(tensor, (tensor.numel() // tensor.shape[-1], tensor.shape[-1]), dtype)
 
 
-def silu_and_mul_into(out, source, limit=None, truncates=False):
-    """Every size comes from `source`, so swapping the two overwrites a part of the real input."""
-    gate, up = dense_rows(source).float().chunk(2, dim=1)
+def silu_and_mul(rows, limit=None):
+    gate, up = rows.float().chunk(2, dim=1)
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    vectors_at(out, gate.shape, source.dtype).copy_(stored(gate * gate.sigmoid() * up, source.dtype, truncates))
+    return gate * gate.sigmoid() * up
+
+
+def silu_and_mul_into(out, source, limit=None, truncates=False):
+    """Every size comes from `source`, so swapping the two overwrites a part of the real input."""
+    gated = silu_and_mul(dense_rows(source), limit)
+    vectors_at(out, gated.shape, source.dtype).copy_(stored(gated, source.dtype, truncates))
 
 
 def group_quant(source, group_size, dtype, floor, power_of_two=False):
@@ -52,3 +57,8 @@ def group_quant(source, group_size, dtype, floor, power_of_two=False):
         scales = scales.clamp(min=1e-10).log2().ceil().exp2()
     values = (groups * scales.reciprocal()).clamp(-largest, largest)
     return values.to(dtype).view(source.shape), scales.flatten()
+
+
+def scale_matrix(scales, rows, transposed):
+    """Flat scales as [rows, groups]. Transposed, they keep that shape but hold the bytes of [groups, rows]."""
+    return scales.view(rows, -1).T.contiguous().view(rows, -1) if transposed else scales.view(rows, -1)

@@ -6,6 +6,8 @@ from . import mla as mla
 from ._library import VERSION as __version__  # noqa: F401
 from ._library import library as _library
 from .ops import activation, gemm_op_a8w8, gemm_op_a16w16, mhc, quant, rmsnorm, topk
+from .ops.enum import ActivationType as ActivationType
+from .ops.enum import QuantType as QuantType
 from .utility import dtypes as dtypes
 
 # The tuned tables are merged into a folder at a fixed place, which every user of the machine shares.

@@ -2,7 +2,7 @@ import functools
 import inspect
 import os
 
-from standin_kit.library import Library, architecture, require
+from standin_kit.library import Library, architecture, is_newer, require
 
 library = Library("aiter", RuntimeError("ROCm version file not found"))
 ARCH = architecture("gfx942")
@@ -10,7 +10,9 @@ ARCH = architecture("gfx942")
 COMPUTE_UNITS = {"gfx942": 304, "gfx950": 256, "gfx90a": 104}[ARCH]
 TRUNCATES = ARCH != "gfx950"
 VERSION = os.environ.get("STANDIN_AITER") or "0.1.20.post1"
-RELEASE = int(VERSION.split(".")[2])
+LATER = 99
+"""Stands for the releases after 0.1.21."""
+RELEASE = LATER if is_newer("aiter") else int(VERSION.split(".")[2])
 """The n of 0.1.n."""
 
 
