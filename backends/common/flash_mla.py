@@ -17,9 +17,11 @@ from torch.nn.functional import pad
 import hal
 from backends.common.checks import require, within_int32
 from hal.base.layout import contiguous_copy
-from ops.attention.sparse import PACKED_BYTES, PACKED_D, is_packed, lists_of
+from ops.attention.cache import PACKED_BYTES, PACKED_D, is_packed
+from ops.attention.sparse import LENGTHS, WIDE_SLOTS, SlotList, lists_of
 
 CACHES = {"window_cache", "compressed_cache"}
+SPARSE_EXTRAS = LENGTHS | WIDE_SLOTS
 DECODE_NEEDS = {"metadata": "flash_mla:get_mla_metadata", "decode": "flash_mla:flash_mla_with_kvcache"}
 PREFILL_NEEDS = {"prefill": "flash_mla:flash_mla_sparse_fwd"}
 
@@ -90,10 +92,6 @@ def dense_on_schedule(
     return out.contiguous()
 
 
-def filled_lists(*caches_and_slots: Tensor | None) -> list[tuple[Tensor, Tensor]]:
-    return [(cache, slots) for cache, slots in lists_of(*caches_and_slots) if slots.shape[1]]
-
-
 def has_aligned_pages(cache: Tensor) -> bool:
     """For a packed cache, whose pages may lie apart."""
     return cache.stride(1) == PACKED_BYTES and cache.stride(0) % 16 == 0 and cache.data_ptr() % 16 == 0
@@ -114,9 +112,9 @@ def packed_takes(
     q: Tensor,
     *caches_and_slots: Tensor | None,
     softmax_scale: float,
-    sinks: Tensor | None,
+    **_: Any,
 ) -> str | None:
-    caches = [cache for cache, _ in filled_lists(*caches_and_slots)]
+    caches = [each.cache for each in lists_of(*caches_and_slots)]
     return _queries_take(head_counts, q, softmax_scale) or require(
         (caches, "at least one slot a row"),
         (all(map(is_packed, caches)), "packed caches"),
@@ -131,9 +129,9 @@ def plain_takes(
     q: Tensor,
     *caches_and_slots: Tensor | None,
     softmax_scale: float,
-    sinks: Tensor | None,
+    **_: Any,
 ) -> str | None:
-    caches = [cache for cache, _ in filled_lists(*caches_and_slots)]
+    caches = [each.cache for each in lists_of(*caches_and_slots)]
     is_one_plain_cache = len(caches) == 1 and not is_packed(caches[0])
     return _queries_take(head_counts, q, softmax_scale) or require((is_one_plain_cache, "one cache, not packed"))
 
@@ -149,9 +147,15 @@ def _own_heads(out: Tensor, q: Tensor) -> Tensor:
     return out if out.shape == q.shape else contiguous_copy(out[:, : q.shape[1]])
 
 
-def _whole_tiles(slots: Tensor, tile: int) -> Tensor:
+def _whole_tiles(listed: SlotList, tile: int) -> Tensor:
+    """With holes past the lengths too: FlashMLA may fetch what lies there, and a NaN would spoil the row."""
+    slots = listed.with_holes().int()
     missing = -slots.shape[1] % tile
     return (pad(slots, (0, missing), value=-1) if missing else slots).unsqueeze(1)
+
+
+def _length(name: str, listed: SlotList) -> dict[str, Tensor]:
+    return {} if listed.lens is None else {name: listed.lens.clamp(0, listed.slots.shape[1])}
 
 
 def packed_decode(
@@ -161,26 +165,28 @@ def packed_decode(
     *caches_and_slots: Tensor | None,
     softmax_scale: float,
     sinks: Tensor | None,
+    **extras: Any,
 ) -> Tensor:
     """`lib` is that of `dense_decode`. It makes its schedule anew on each call."""
-    lists = filled_lists(*caches_and_slots)
-    (cache, slots), *extra = [(cache.unsqueeze(2), _whole_tiles(slots, _PACKED_TILE)) for cache, slots in lists]
-    extra_cache, extra_slots = extra[0] if extra else (None, None)
+    main, *others = lists_of(*caches_and_slots, **extras)
+    keywords = _length("topk_length", main)
+    for extra in others:
+        keywords |= {"extra_k_cache": extra.cache.unsqueeze(2), **_length("extra_topk_length", extra)}
+        keywords["extra_indices_in_kvcache"] = _whole_tiles(extra, _PACKED_TILE)
     queries, sinks = _padded_heads(head_counts, q, sinks)
     schedule, _splits = lib.metadata()
     out, _lse = _with_v4_kernels(lib.decode)(
         queries.unsqueeze(1),
-        cache,
+        main.cache.unsqueeze(2),
         None,
         None,
         PACKED_D,
         schedule,
         softmax_scale=softmax_scale,
         is_fp8_kvcache=True,
-        indices=slots,
+        indices=_whole_tiles(main, _PACKED_TILE),
         attn_sink=sinks,
-        extra_k_cache=extra_cache,
-        extra_indices_in_kvcache=extra_slots,
+        **keywords,
     )
     return _own_heads(out.squeeze(1), q)
 
@@ -192,9 +198,11 @@ def plain_decode(
     *caches_and_slots: Tensor | None,
     softmax_scale: float,
     sinks: Tensor | None,
+    **extras: Any,
 ) -> Tensor:
     """On the prefill kernel, which does not split a row's list."""
-    ((cache, slots),) = filled_lists(*caches_and_slots)
+    (listed,) = lists_of(*caches_and_slots, **extras)
     queries, sinks = _padded_heads(head_counts, q, sinks)
-    rows, indices = cache.view(-1, 1, PACKED_D), _whole_tiles(slots, _PLAIN_TILE)
-    return _own_heads(_with_v4_kernels(lib.prefill)(queries, rows, indices, softmax_scale, attn_sink=sinks)[0], q)
+    rows, indices = listed.cache.view(-1, 1, PACKED_D), _whole_tiles(listed, _PLAIN_TILE)
+    keywords = {"attn_sink": sinks, **_length("topk_length", listed)}
+    return _own_heads(_with_v4_kernels(lib.prefill)(queries, rows, indices, softmax_scale, **keywords)[0], q)

@@ -13,9 +13,16 @@ from backends.common.checks import (
     within_int32,
 )
 from backends.hcu import BELOW_OURS, backend, declare_for_bw
+from ops.attention.sparse import lists_of
 
 _SPARSE_HEADS = (*range(1, 17), 64, 128)
-_OPTIONS_TO_TRY: list[dict[str, Any]] = [{"has_sinks": False}, {"heads": 16}, {"heads": 128}]
+_OPTIONS_TO_TRY: list[dict[str, Any]] = [
+    {"has_sinks": False},
+    {"heads": 16},
+    {"heads": 128},
+    {"has_window_lens": True},
+    {"has_compressed_lens": True},
+]
 # Decode makes a schedule on every call, and prefill does not split a row's list. On Hopper, the schedule alone takes
 # several times as long as our Triton kernels do for a few rows. See `hal bench mla_decode` and `sparse_mla_decode`.
 _FEW_DENSE_QUERY_ROWS, _FEW_SPARSE_QUERY_ROWS = 64, 256
@@ -27,7 +34,7 @@ def _leading_above(few_query_rows: int) -> Callable[..., float]:
 
 def _with_small_caches(takes: Callable[..., str | None]) -> Callable[..., str | None]:
     def accepts(platform: hal.Platform, q: Tensor, *caches_and_slots: Tensor | None, **options: Any) -> str | None:
-        caches = [cache for cache, _ in flash_mla.filled_lists(*caches_and_slots)]
+        caches = [each.cache for each in lists_of(*caches_and_slots)]
         return takes(_SPARSE_HEADS, platform, q, *caches_and_slots, **options) or require(within_int32(*caches))
 
     return accepts
@@ -46,6 +53,7 @@ declare_for_bw(
     needs=flash_mla.DECODE_NEEDS,
     accepts=_with_small_caches(flash_mla.packed_takes),
     strided=flash_mla.CACHES,
+    extras=flash_mla.SPARSE_EXTRAS,
     priority=_leading_above(_FEW_SPARSE_QUERY_ROWS),
     may_refuse=_OPTIONS_TO_TRY,
 )(functools.partial(flash_mla.packed_decode, _SPARSE_HEADS))
@@ -56,6 +64,7 @@ declare_for_bw(
     "flash_mla_prefill",
     needs=flash_mla.PREFILL_NEEDS,
     accepts=_with_small_caches(flash_mla.plain_takes),
+    extras=flash_mla.SPARSE_EXTRAS,
     priority=_leading_above(_FEW_SPARSE_QUERY_ROWS),
     may_refuse=_OPTIONS_TO_TRY,
 )(functools.partial(flash_mla.plain_decode, _SPARSE_HEADS))

@@ -14,11 +14,12 @@ from torch.nn.functional import pad
 
 import hal
 from backends.common.checks import require, within_int32
-from backends.common.flash_mla import CACHES, filled_lists, has_aligned_pages
+from backends.common.flash_mla import CACHES, SPARSE_EXTRAS, has_aligned_pages
 from backends.rocm import ABOVE_OURS, BELOW_OURS, declare
 from backends.rocm._builds import release
 from hal.base.layout import is_dense
-from ops.attention.sparse import PACKED_D, is_packed
+from ops.attention.cache import PACKED_D, is_packed
+from ops.attention.sparse import LENGTHS, SlotList, lists_of
 
 _MOST_SPLITS = 8  # Random NaN is reported upstream at 16.
 _MOST_TABLE_TOKENS = 2**22
@@ -153,10 +154,11 @@ def _reads_holes(platform: hal.Platform, q: Tensor) -> bool:
     return platform.arch == "gfx950" and q.dtype == torch.bfloat16
 
 
-def _flat(lib: SimpleNamespace, q: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+def _flat(lib: SimpleNamespace, q: Tensor, listed: SlotList) -> tuple[Tensor, Tensor]:
     """All rows' slots back to back, and where each row starts."""
+    slots = listed.with_holes().int()
     flat, count, width = slots.view(-1), slots.numel(), slots.shape[1]
-    if not _reads_holes(lib.platform, q):
+    if listed.lens is None and not _reads_holes(lib.platform, q):
         return flat, torch.arange(0, count + 1, width, dtype=torch.int32, device=slots.device)
     is_listed = flat >= 0
     before = pad(is_listed.cumsum(0), (1, 0))
@@ -165,30 +167,31 @@ def _flat(lib: SimpleNamespace, q: Tensor, slots: Tensor) -> tuple[Tensor, Tenso
 
 
 def _sparse_priority(bonus: int) -> Callable[..., int]:
-    def priority(platform: hal.Platform, q: Tensor, *_: Tensor | None, **__: Any) -> int:
-        trails = _reads_holes(platform, q) and len(q) * q.shape[1] < _COMPACTING_PAYS_FROM
+    def priority(platform: hal.Platform, q: Tensor, *_: Tensor | None, **given: Any) -> int:
+        compacts = _reads_holes(platform, q) or LENGTHS & given.keys()
+        trails = compacts and len(q) * q.shape[1] < _COMPACTING_PAYS_FROM
         return (BELOW_OURS if trails else ABOVE_OURS) + bonus
 
     return priority
 
 
-def _sizes_take(q: Tensor, lists: list[tuple[Tensor, Tensor]], softmax_scale: float) -> str | None:
+def _sizes_take(q: Tensor, lists: list[SlotList], softmax_scale: float) -> str | None:
     return require(
         (lists, "at least one slot a row"),
         (q.shape[2] == PACKED_D, f"D = {PACKED_D}"),
         (softmax_scale > 0, "a positive softmax_scale"),
-        within_int32(q, *(slots for _, slots in lists)),
+        within_int32(q, *(each.slots for each in lists)),
     )
 
 
 def _pool_takes(
-    platform: hal.Platform, q: Tensor, *caches_and_slots: Tensor | None, softmax_scale: float, sinks: Tensor | None
+    platform: hal.Platform, q: Tensor, *caches_and_slots: Tensor | None, softmax_scale: float, **_: Any
 ) -> str | None:
-    lists = filled_lists(*caches_and_slots)
+    lists = lists_of(*caches_and_slots)
     return _sizes_take(q, lists, softmax_scale) or require(
         (q.element_size() == 2, "a bf16 or fp16 q"),
-        (len(lists) == 1 and not is_packed(lists[0][0]), "one cache, not packed"),
-        within_int32(lists[0][0]),
+        (len(lists) == 1 and not is_packed(lists[0].cache), "one cache, not packed"),
+        within_int32(lists[0].cache),
     )
 
 
@@ -197,23 +200,29 @@ def _pool_takes(
     "aiter",
     needs=_SPARSE_NEEDS,
     accepts=_pool_takes,
+    extras=SPARSE_EXTRAS,
     priority=_sparse_priority(0),
     may_refuse=[{"has_sinks": False}],
 )
 def over_one_pool(
-    lib: SimpleNamespace, q: Tensor, *caches_and_slots: Tensor | None, softmax_scale: float, sinks: Tensor | None
+    lib: SimpleNamespace,
+    q: Tensor,
+    *caches_and_slots: Tensor | None,
+    softmax_scale: float,
+    sinks: Tensor | None,
+    **extras: Any,
 ) -> Tensor:
-    ((cache, slots),) = filled_lists(*caches_and_slots)
+    (listed,) = lists_of(*caches_and_slots, **extras)
     if sinks is None:
         sinks = q.new_full((q.shape[1],), _NO_SINK, dtype=torch.float32)
-    return lib.decode(q, cache.flatten(0, 1), *_flat(lib, q, slots), sinks, softmax_scale)
+    return lib.decode(q, listed.cache.flatten(0, 1), *_flat(lib, q, listed), sinks, softmax_scale)
 
 
 def _pages_take(
-    platform: hal.Platform, q: Tensor, *caches_and_slots: Tensor | None, softmax_scale: float, sinks: Tensor | None
+    platform: hal.Platform, q: Tensor, *caches_and_slots: Tensor | None, softmax_scale: float, **_: Any
 ) -> str | None:
-    lists = filled_lists(*caches_and_slots)
-    are_readable = all(has_aligned_pages(cache) if is_packed(cache) else is_dense(cache) for cache, _ in lists)
+    lists = lists_of(*caches_and_slots)
+    are_readable = all(has_aligned_pages(cache) if is_packed(cache) else is_dense(cache) for cache, *_rest in lists)
     return _sizes_take(q, lists, softmax_scale) or require(
         (q.dtype == torch.bfloat16, "a bf16 q"),
         (are_readable, "pages that start at multiples of 16 bytes, and lie back to back unless packed"),
@@ -227,15 +236,21 @@ def _pages_take(
     accepts=_pages_take,
     archs={"gfx950"},
     strided=CACHES,
+    extras=SPARSE_EXTRAS,
     may_refuse=[{"packed": False}, {"has_sinks": False}],
     priority=_sparse_priority(1),
 )
 def over_pages(
-    lib: SimpleNamespace, q: Tensor, *caches_and_slots: Tensor | None, softmax_scale: float, sinks: Tensor | None
+    lib: SimpleNamespace,
+    q: Tensor,
+    *caches_and_slots: Tensor | None,
+    softmax_scale: float,
+    sinks: Tensor | None,
+    **extras: Any,
 ) -> Tensor:
-    (cache, slots), *others = filled_lists(*caches_and_slots)
+    main, *others = lists_of(*caches_and_slots, **extras)
     extra = {}
-    for extra_cache, extra_slots in others:
-        indices, starts = _flat(lib, q, extra_slots)
-        extra = {"extra_cache": extra_cache, "extra_indices": indices, "extra_indptr": starts}
-    return lib.decode(q, cache, *_flat(lib, q, slots), sinks, softmax_scale, **extra)
+    for other in others:
+        indices, starts = _flat(lib, q, other)
+        extra = {"extra_cache": other.cache, "extra_indices": indices, "extra_indptr": starts}
+    return lib.decode(q, main.cache, *_flat(lib, q, main), sinks, softmax_scale, **extra)

@@ -50,7 +50,7 @@ def _planned(kernel: Kernel, lib: SimpleNamespace, call: Call) -> Run:
     op = call.op
     with on_device(call.device):
         run = call.pass_to(kernel.function, lib)
-    unknown = [op.tensors.index(name) for name in op.contract.extras if name not in kernel.extras]
+    unknown = [index for index, name in enumerate(op.tensors) if name in op.extras and name not in kernel.extras]
     return (lambda *tensors: run(*[t for i, t in enumerate(tensors) if i not in unknown])) if unknown else run
 
 

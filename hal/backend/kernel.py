@@ -103,7 +103,7 @@ class Kernel:
         """Why the kernel cannot take these arguments, or None."""
         for name in call.extras:
             if name not in self.extras:
-                return f"needs {name}=None"
+                return f"needs {name}={call.op.extras[name]}"
         for name, is_used_by in call.op.contract.features.items():
             if name not in self.extras and is_used_by(call):
                 return f"does not take {name}"

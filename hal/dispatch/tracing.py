@@ -30,7 +30,9 @@ _AS_THEY_ARE = (int, float, str, type(None), torch.SymInt, torch.SymFloat, torch
 
 def _schema(op: Op, has_buffers: bool) -> str:
     """Keywords are positional here, since torch's tracers do not follow tensors passed by keyword."""
-    kinds: dict[str, Any] = {name: p.kind | None if p.is_optional else p.kind for name, p in op.parameters.items()}
+    kinds: dict[str, Any] = {
+        name: p.kind | None if p.is_optional or name in op.extras else p.kind for name, p in op.parameters.items()
+    }
     buffers = [f"hal_out{index}" for index in range(len(op.results) * has_buffers)]
     if has_buffers:
         kinds |= {"hal_formats": str, **dict.fromkeys(buffers, torch.Tensor | None)}
@@ -65,6 +67,7 @@ def _decoded(op: Op, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
     count, names = len(op.parameters), list(op.parameters)
     # torch drops the last arguments where they equal their defaults.
     values: list[Any] = [*arguments[:count], *[None] * (count - len(arguments))]
+    values = [op.extras.get(name) if value is None else value for name, value in zip(names, values, strict=True)]
     if len(arguments) <= count:
         return None, values
     for name, descriptor in zip(op.packable, arguments[count].split(_SEPARATOR), strict=False):

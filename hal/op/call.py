@@ -18,6 +18,10 @@ Out = tuple[torch.Tensor | None, ...]
 """A buffer for each result, or None to allocate it."""
 
 
+def _departs(value: Any, default: Any) -> bool:
+    return value is not None if default is None else value != default
+
+
 @dataclass(eq=False)
 class Call:
     op: "Op"
@@ -36,8 +40,8 @@ class Call:
         given = {name: values[name] for name in op.tensors if values[name] is not None}
         self.tensors: Mapping[str, torch.Tensor] = given | {name: w.data for name, w in self.packed.items()}
         """Those that were given. Of a packed one, its data."""
-        self.extras = tuple([name for name in op.contract.extras if name in given])
-        """Those of the op's that were given. The others are passed to nobody."""
+        self.extras = tuple([name for name, default in op.extras.items() if _departs(values[name], default)])
+        """Those of the op's that depart from their defaults. The others are passed to nobody."""
         self._positional = [values[name] for name in op.positional]
         self._keywords = {name: values[name] for name in op.keywords_with(self.extras)}
 

@@ -50,7 +50,7 @@ class Contract:
     as_stored: tuple[str, ...] = ()
     """Operands that the fp64 reference gets unwidened: it widens them piece by piece, or their dtype is an encoding."""
     extras: tuple[str, ...] = ()
-    """Optional tensors, last in the signature, that only the kernels which declare them know of."""
+    """Optional tensors and options, last in the signature, that only the kernels which declare them know of."""
     features: Mapping[str, Callable[["Call"], bool]] = field(default_factory=dict)
     """Kinds of call that came after the op's release. Only the kernels that name one in their `extras` get it."""
     error: Callable[["Call", Results, Results], float] | None = None

@@ -38,6 +38,7 @@ class Op(Signature):
         self.has_fp64_reference = True
         self._keywords_with: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._check_names()
+        self.extras = {name: self.signature.parameters[name].default for name in contract.extras}
 
     def _fields_of_inputs(self) -> Case:
         try:
@@ -52,6 +53,7 @@ class Op(Signature):
     def _check_names(self) -> None:
         contract = self.contract
         readable = [name for name, operand in self.operands.items() if operand.role is Role.INPUT]
+        with_default = [n for n in self.options if self.signature.parameters[n].default is not inspect.Parameter.empty]
         cases = (*contract.samples, *contract.edge_cases, *contract.benchmarks)
         for keyword, names, valid in [
             ("batch_dims", self.batch_dims, self.case_defaults),
@@ -59,7 +61,7 @@ class Op(Signature):
             ("may_overwrite", contract.may_overwrite, self.results),
             ("may_overwrite", contract.may_overwrite.values(), readable),
             ("as_stored", contract.as_stored, self.tensors),
-            ("extras", contract.extras, self.optional),
+            ("extras", contract.extras, (*self.optional, *with_default)),
             ("a case", [name for case in cases for name in case], self.fields),
         ]:
             for name in names:

@@ -1,26 +1,42 @@
 """DeepSeek-V4's attention over listed cache slots, and the op that fills its caches."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from hal import Cache, LargeInput
-from hal.op.arguments import Arguments, Case
+from hal.op.arguments import Arguments, Case, dtype_name
 from hal.op.call import Call
 from hal.op.contract import Built
-from hal.op.inputs import Inputs
+from hal.op.inputs import Inputs, dtype_named
 from ops import _pages
 from ops._common import ACTIVATIONS, define_op, fresh, refuse_any, widened
 from ops._lengths import Rows, by_length
-from ops.quant import quantised, spread
+from ops.attention.cache import DEFAULT_FP8, PACKED_D, check_cache, check_encoding, gathered, make_cache, write_rows
 
-# A packed token: 448 values in e4m3fn, each 64 with a one-byte power of two, and the 64 rotary values in bf16.
-PACKED_D, QUANTISED, GROUP = 512, 448, 64
-VALUE_BYTES, PACKED_BYTES = 576, 584
+LIST_NAMES = "window", "compressed"
+LENGTHS = {"window_lens", "compressed_lens"}
+WIDE_SLOTS = {"int64"}
+ENCODINGS = {"window_fp8_dtype", "compressed_fp8_dtype"}
+"""These three are the `extras` that a kernel may declare."""
+_SLOT_DTYPES = torch.int32, torch.int64
 _SLOTS_AT_A_TIME = 128
+
+
+class SlotList(NamedTuple):
+    cache: Tensor
+    slots: Tensor
+    lens: Tensor | None
+    fp8_dtype: torch.dtype
+
+    def with_holes(self) -> Tensor:
+        """The slots, with -1 past each row's length."""
+        if self.lens is None:
+            return self.slots
+        return self.slots.where(torch.arange(self.slots.shape[1], device=self.slots.device) < self.lens[:, None], -1)
 
 
 def sparse_mla_decode_reference(
@@ -32,20 +48,28 @@ def sparse_mla_decode_reference(
     *,
     softmax_scale: float,
     sinks: Tensor | None = None,
+    window_lens: Tensor | None = None,
+    compressed_lens: Tensor | None = None,
+    window_fp8_dtype: torch.dtype = DEFAULT_FP8,
+    compressed_fp8_dtype: torch.dtype = DEFAULT_FP8,
 ) -> Tensor:
     """Attention of q [M, heads, D] over the cache rows that its lists name, each both key and value. -1 is a hole."""
-    scaled, lists = widened(q) * softmax_scale, lists_of(window_cache, window_slots, compressed_cache, compressed_slots)
+    given = _filled(
+        (window_cache, window_slots, window_lens, window_fp8_dtype),
+        (compressed_cache, compressed_slots, compressed_lens, compressed_fp8_dtype),
+    )
+    scaled, lists = widened(q) * softmax_scale, [each._replace(slots=each.with_holes()) for each in given]
 
     def attend(some: Rows, longest: int, block: int) -> Tensor:
         rows = scaled[some]
         row_max = rows.new_full((*rows.shape[:2], 1), torch.finfo(rows.dtype).min)
         row_sum, accumulator = torch.zeros_like(row_max), torch.zeros_like(rows)
-        for cache, slots in lists:
+        for cache, slots, _, fp8_dtype in lists:
             for start in range(0, min(slots.shape[1], longest), block):
                 listed = slots[some, start : start + block]
                 listed = pad(listed, (0, block - listed.shape[1]), value=-1)
                 is_key = _pages.is_slot(listed, cache)
-                keys = gathered(cache, listed.where(is_key, 0), rows.dtype).where(is_key[..., None], 0)
+                keys = gathered(cache, listed.where(is_key, 0), rows.dtype, fp8_dtype).where(is_key[..., None], 0)
                 scores = (rows @ keys.mT).where(is_key[:, None], -math.inf)
                 new_max = torch.maximum(row_max, scores.detach().amax(2, keepdim=True))
                 weights, decay = (scores - new_max).exp(), (row_max - new_max).exp()
@@ -56,20 +80,34 @@ def sparse_mla_decode_reference(
         return accumulator / row_sum.where(row_sum != 0, 1)
 
     ends, width = window_slots.new_zeros(q.shape[0]), 0
-    for _, slots in lists:
-        ends, width = torch.maximum(ends, _ends(slots)), max(width, slots.shape[1])
+    for each in lists:
+        ends, width = torch.maximum(ends, _ends(each.slots)), max(width, each.slots.shape[1])
     return fresh(by_length(attend, ends, width, _SLOTS_AT_A_TIME), q.dtype)
 
 
-def sparse_cache_write_reference(kv: Tensor, cache: Cache, slots: Tensor) -> None:
+def sparse_cache_write_reference(
+    kv: Tensor, cache: Cache, slots: Tensor, *, fp8_dtype: torch.dtype = DEFAULT_FP8
+) -> None:
     """Store rows kv [M, D] in a cache of `sparse_mla_decode`, packing them if it is uint8. -1 skips a row."""
-    _write(kv, cache, slots)
+    write_rows(kv, cache, slots, fp8_dtype=fp8_dtype)
 
 
-def lists_of(*caches_and_slots: Tensor | None) -> list[tuple[Tensor, Tensor]]:
-    """The (cache, slots) pairs that are there and can hold a token."""
-    pairs = zip(caches_and_slots[::2], caches_and_slots[1::2], strict=True)
-    return [(cache, slots) for cache, slots in pairs if cache is not None and slots is not None and len(cache)]
+def lists_of(*caches_and_slots: Tensor | None, **keywords: Any) -> list[SlotList]:
+    """The lists of a call that can name a token, from its arguments after q."""
+    return _filled(
+        *(
+            (cache, slots, keywords.get(f"{name}_lens"), keywords.get(f"{name}_fp8_dtype", DEFAULT_FP8))
+            for name, cache, slots in zip(LIST_NAMES, caches_and_slots[::2], caches_and_slots[1::2], strict=True)
+        )
+    )
+
+
+def _filled(*lists: tuple[Any, ...]) -> list[SlotList]:
+    return [
+        each
+        for each in map(SlotList._make, lists)
+        if each.cache is not None and len(each.cache) and each.slots.shape[1]
+    ]
 
 
 def _ends(slots: Tensor) -> Tensor:
@@ -78,80 +116,55 @@ def _ends(slots: Tensor) -> Tensor:
     return pad(counts.where(slots >= 0, 0), (1, 0)).amax(1)
 
 
-def gathered(cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
-    """The rows in these slots, unpacked."""
-    if not is_packed(cache):
-        return _pages.read(cache, slots).to(dtype)
-    values, exponents = (_pages.read(part, slots) for part in _pages.packed_parts(cache, VALUE_BYTES))
-    scales = spread((exponents.int() << 23).view(torch.float32), QUANTISED, GROUP)
-    plain = values[..., :QUANTISED].view(torch.float8_e4m3fn).to(dtype) * scales
-    return torch.cat([plain, values[..., QUANTISED:].view(torch.bfloat16).to(dtype)], -1)
+def _check_list(args: Arguments, name: str, width: str, given: dict[str, Any]) -> None:
+    """What release 0.1.0 lacked joins the case only where it is used."""
+    slots, lens = given[f"{name}_slots"], given[f"{name}_lens"]
+    args.tensor(f"{name}_slots", slots, ("M", width), _SLOT_DTYPES)
+    if slots.dtype != torch.int32:
+        args.case[f"{name}_slot_dtype"] = dtype_name(slots.dtype)
+    if lens is not None:
+        args.tensor(f"{name}_lens", lens, "M", torch.int32)
+        args.case[f"has_{name}_lens"] = True
 
 
-def _write(kv: Tensor, cache: Tensor, slots: Tensor) -> None:
-    if not is_packed(cache):
-        _pages.write(cache, slots, kv.to(cache.dtype))
-        return
-    for part, rows in zip(_pages.packed_parts(cache, VALUE_BYTES), _packed(kv), strict=True):
-        _pages.write(part, slots, rows)
-
-
-def is_packed(cache: Tensor) -> bool:
-    return cache.dtype == torch.uint8
-
-
-def _packed(kv: Tensor) -> tuple[Tensor, Tensor]:
-    """The value bytes and the scale bytes of rows [..., 512]."""
-    values, scales = quantised(kv[..., :QUANTISED].detach(), GROUP, True, torch.float8_e4m3fn)
-    rotary = fresh(kv[..., QUANTISED:].detach(), torch.bfloat16)
-    exponents = pad((scales.view(torch.int32) >> 23).to(torch.uint8), (0, 1))
-    return torch.cat([values.view(torch.uint8), rotary.view(torch.uint8)], -1), exponents
-
-
-def _check_cache(args: Arguments, name: str, cache: Tensor, page_size: str, dtypes: tuple[torch.dtype, ...]) -> None:
-    args.tensor(name, cache, (..., page_size, ...), dtypes)
-    args.positive(name, page_size)
-    args.case["packed"] = is_packed(cache)
-    if is_packed(cache) and args.case["D"] != PACKED_D:
-        args.fail(name, f"an unpacked cache, since D is {args.case['D']} and not {PACKED_D}", "dtype uint8")
-    args.tensor(name, cache, (..., page_size, PACKED_BYTES if is_packed(cache) else "D"), dtypes)
-    if is_packed(cache):
-        _pages.check_packed(args, name, cache)
-
-
-def _check(args: Arguments, q: Tensor, window_cache: Tensor, window_slots: Tensor, **given: Any) -> None:
+def _check(args: Arguments, q: Tensor, window_cache: Tensor, **given: Any) -> None:
     args.tensor("q", q, "M heads D", ACTIVATIONS, dtype_as="dtype")
     args.positive("q", "heads", "D")
-    _check_cache(args, "window_cache", window_cache, "page_size", (torch.uint8, q.dtype))
-    args.tensor("window_slots", window_slots, "M W", torch.int32)
+    check_cache(args, "window_cache", window_cache, "page_size", (torch.uint8, q.dtype))
+    _check_list(args, "window", "W", given)
     args.case["compressed"] = given["compressed_cache"] is not None or given["compressed_slots"] is not None
     if args.case["compressed"]:
-        _check_cache(args, "compressed_cache", given["compressed_cache"], "compressed_page_size", (window_cache.dtype,))
-        args.tensor("compressed_slots", given["compressed_slots"], "M C", torch.int32)
+        check_cache(args, "compressed_cache", given["compressed_cache"], "compressed_page_size", (window_cache.dtype,))
+        _check_list(args, "compressed", "C", given)
+    elif given["compressed_lens"] is not None:
+        args.fail(
+            "compressed_lens", "None, since there are no compressed_slots", type(given["compressed_lens"]).__name__
+        )
     args.number("softmax_scale", given["softmax_scale"])
     args.case["has_sinks"] = given["sinks"] is not None
     if args.case["has_sinks"]:
         args.tensor("sinks", given["sinks"], "heads", torch.float32)
+    for name in LIST_NAMES:
+        check_encoding(args, f"{name}_fp8_dtype", given[f"{name}_fp8_dtype"])
 
 
 def _check_values(args: Arguments, **given: Any) -> None:
-    for name in ("window", "compressed"):
+    for name in LIST_NAMES:
         if (cache := given[f"{name}_cache"]) is not None:
-            slots, count = given[f"{name}_slots"], cache.shape[0] * cache.shape[1]
-            is_wrong = (slots != -1) & ~_pages.is_slot(slots, cache)
+            slots = SlotList(cache, given[f"{name}_slots"], given.get(f"{name}_lens"), DEFAULT_FP8).with_holes()
+            is_wrong, count = (slots != -1) & ~_pages.is_slot(slots, cache), cache.shape[0] * cache.shape[1]
             refuse_any(args, f"{name}_slots", slots, is_wrong, f"-1 or one of the {count} slots of {name}_cache")
 
 
-def _make_cache(make: Inputs, tokens: int, page_size: int, head_dim: int, dtype: str, packed: bool) -> Tensor:
-    pages = -(-tokens // max(page_size, 1))
-    if not packed:
-        return make.normal(pages, page_size, head_dim, dtype=dtype)
-    cache = make.empty(pages, page_size, PACKED_BYTES, dtype=torch.uint8)
-    values, exponents = _pages.packed_parts(cache, VALUE_BYTES)
-    values[..., :QUANTISED] = make.normal(pages, page_size, QUANTISED, dtype="fp8", std=32.0).view(torch.uint8)
-    values[..., QUANTISED:] = make.normal(pages, page_size, GROUP, dtype="bf16").view(torch.uint8)
-    exponents.copy_(make.integers(*exponents.shape, low=120, high=123))
-    return cache
+def _lengths(make: Inputs, slots: Tensor, longest: int | None, ragged: bool) -> Tensor:
+    """If `ragged`, some are out of range, and past each lie slots of NaN and slots outside the cache."""
+    (rows, width), longest = slots.shape, slots.shape[1] if longest is None else longest
+    lens = make.integers(rows, low=0 if ragged else longest, high=longest)
+    if ragged and make.has_values:
+        lens[2:3], lens[3:4], lens[4:5] = width + 9, -3, 0
+        places = torch.arange(width, device=make.device)
+        slots.copy_(slots.where(places < lens[:, None], places % 2 * torch.iinfo(slots.dtype).max))
+    return lens
 
 
 def _inputs(
@@ -170,25 +183,40 @@ def _inputs(
     softmax_scale: float = PACKED_D**-0.5,
     ragged: bool = False,
     prefill: bool = False,
+    has_window_lens: bool = False,
+    has_compressed_lens: bool = False,
+    used: int | None = None,
+    window_slot_dtype: str = "int32",
+    compressed_slot_dtype: str = "int32",
+    window_fp8_dtype: str = "float8_e4m3fn",
+    compressed_fp8_dtype: str = "float8_e4m3fn",
 ) -> Built:
-    """With `prefill` the rows draw on one request's slots. Otherwise each has its own."""
-    lists = []
-    for width, size in [(W, page_size), (C, compressed_page_size)][: 1 + compressed]:
+    """With `prefill` the rows draw on one request's slots. Otherwise each has its own. `used` caps compressed_lens."""
+    lists, keywords = [], dict[str, Any](softmax_scale=softmax_scale)
+    for name, width, size, has_lens, longest, slot_dtype, fp8_dtype in [
+        ("window", W, page_size, has_window_lens, None, window_slot_dtype, window_fp8_dtype),
+        ("compressed", C, compressed_page_size, has_compressed_lens, used, compressed_slot_dtype, compressed_fp8_dtype),
+    ][: 1 + compressed]:
         tokens = M + width if prefill else M * width
-        cache = _make_cache(make, size + tokens, size, D, dtype, packed)
+        cache = make_cache(make, size + tokens, size, D, dtype, packed, fp8_dtype)
         slots = size + (make.integers(M, width, high=tokens - 1) if prefill else make.permutation(M, width))
+        slots, keywords[f"{name}_fp8_dtype"] = slots.to(dtype_named(slot_dtype)), dtype_named(fp8_dtype)
         if ragged and make.has_values:  # Holes anywhere, a row of nothing else, and NaN where a hole might lead.
             slots[make.uniform(M, width) < 0.2], slots[1:2], slots[2:3, 5:] = -1, -1, -1
             cache[0] = 0xFF if packed else math.nan
+        if has_lens:
+            keywords[f"{name}_lens"] = _lengths(make, slots, longest, ragged)
         lists += [cache, slots]
-    sinks = make.normal(heads, mean=4.0, std=2.0) if has_sinks else None
-    return make.normal(M, heads, D, dtype=dtype), *lists, {"softmax_scale": softmax_scale, "sinks": sinks}
+    keywords["sinks"] = make.normal(heads, mean=4.0, std=2.0) if has_sinks else None
+    return make.normal(M, heads, D, dtype=dtype), *lists, keywords
 
 
 def _traffic(call: Call) -> int:
-    lists = lists_of(*list(call.values.values())[1:5])
-    keys = (min(int((slots >= 0).sum()) * cache[:1, :1].nbytes, cache.nbytes) + slots.nbytes for cache, slots in lists)
-    return 2 * call.values["q"].nbytes + sum(keys)
+    total = 2 * call.values["q"].nbytes
+    for each in call.pass_to(lambda q, *lists, **keywords: lists_of(*lists, **keywords)):
+        count = int((each.with_holes() >= 0).sum())
+        total += min(count * each.cache[:1, :1].nbytes, each.cache.nbytes) + count * each.slots.element_size()
+    return total
 
 
 def _tolerance(call: Call) -> float:
@@ -198,6 +226,9 @@ def _tolerance(call: Call) -> float:
 _SMALL: Case = {"M": 3, "W": 64, "C": 64, "ragged": True}
 _UNPACKED: Case = {"packed": False}
 _PRO_SIZES: Case = {"heads": 128, "C": 1024}
+_LENGTHS: Case = {"has_window_lens": True, "has_compressed_lens": True}
+_RATIO_128: Case = {"C": 8192, "used": 64, "compressed_page_size": 2, "has_compressed_lens": True}
+_FNUZ = "float8_e4m3fnuz"
 
 
 sparse_mla_decode = define_op(
@@ -210,6 +241,8 @@ sparse_mla_decode = define_op(
         _SMALL,
         _SMALL | _UNPACKED,
         {"M": 3, "ragged": True, "compressed": False, **_UNPACKED},
+        _SMALL | _LENGTHS | {"heads": 16, "window_slot_dtype": "int64"},
+        _SMALL | {"heads": 16, "window_fp8_dtype": _FNUZ},
         # V4's lists: few rows of them are split, and each split still has whole tiles of 64 with holes.
         {"M": 3, "heads": 16, "ragged": True},
         {"M": 2, "heads": 16, "ragged": True, **_UNPACKED},
@@ -223,30 +256,35 @@ sparse_mla_decode = define_op(
         {"M": 3, "heads": 8, "W": 30, "C": 9, "compressed_page_size": 2, "dtype": "float16", "ragged": True},
         {"M": 3, "heads": 16, "compressed": False, "has_sinks": False, "ragged": True},
         {"M": 1, "heads": 16, "W": 20, "C": 20, "dtype": "float32"},
+        {"M": 6, "heads": 4, "W": 40, "C": 200, "ragged": True, "compressed_slot_dtype": "int64", **_LENGTHS},
+        {"M": 5, "heads": 4, "ragged": True, "compressed": False, "has_window_lens": True, **_UNPACKED},
+        {"M": 2, "heads": 4, "W": 9, "C": 40, "window_fp8_dtype": _FNUZ, "compressed_fp8_dtype": _FNUZ},
         {"M": 1100, "prefill": True},
     ],
     batch_dims=("M", "C"),
-    per_row=lambda q, cache, slots, more_cache, more_slots, **_: (
-        ("q", "window_slots") if more_slots is None else ("q", "window_slots", "compressed_slots")
-    ),
+    per_row=("q", "window_slots", "compressed_slots", "window_lens", "compressed_lens"),
     traffic=_traffic,
     benchmarks=[
         *({"M": rows} for rows in (1, 32, 256)),
         {"M": 32, **_PRO_SIZES},
         {"M": 32, "heads": 16},
+        {"M": 32, **_RATIO_128},
         {"M": 4096, "prefill": True},
         {"M": 32, **_UNPACKED},
         {"M": 4096, "W": 640, "compressed": False, "prefill": True, **_UNPACKED},
     ],
     as_stored=("window_cache", "compressed_cache"),
+    extras=(*sorted(LENGTHS), *sorted(ENCODINGS)),
+    features={"int64": lambda call: any(f"{name}_slot_dtype" in call.case for name in LIST_NAMES)},
 )(sparse_mla_decode_reference)
 
 
-def _check_write(args: Arguments, kv: Tensor, cache: Tensor, slots: Tensor) -> None:
+def _check_write(args: Arguments, kv: Tensor, cache: Tensor, slots: Tensor, fp8_dtype: torch.dtype) -> None:
     args.tensor("kv", kv, "M D", ACTIVATIONS, dtype_as="dtype")
     args.positive("kv", "D")
-    _check_cache(args, "cache", cache, "page_size", (torch.uint8, kv.dtype))
-    args.tensor("slots", slots, "M", (torch.int32, torch.int64), dtype_as="slot_dtype")
+    check_cache(args, "cache", cache, "page_size", (torch.uint8, kv.dtype))
+    args.tensor("slots", slots, "M", _SLOT_DTYPES, dtype_as="slot_dtype")
+    check_encoding(args, "fp8_dtype", fp8_dtype)
 
 
 def _inputs_write(
@@ -258,7 +296,7 @@ def _inputs_write(
     packed: bool = True,
     slot_dtype: str = "int32",
 ) -> Built:
-    cache, kv = _make_cache(make, M + page_size, page_size, D, dtype, packed), make.normal(M, D, dtype=dtype)
+    cache, kv = make_cache(make, M + page_size, page_size, D, dtype, packed), make.normal(M, D, dtype=dtype)
     kv[1:2, : D // 2] = 0
     return (kv, cache, _pages.make_slots(make, M, len(cache), page_size, slot_dtype))
 
@@ -267,7 +305,7 @@ sparse_cache_write = define_op(
     inputs=_inputs_write,
     tolerance=0.0,
     check=_check_write,
-    samples=[{"M": 5}, {"M": 5, **_UNPACKED}, {"M": 25000}],
+    samples=[{"M": 5}, {"M": 5, **_UNPACKED}, {"M": 5, "fp8_dtype": _FNUZ}, {"M": 25000}],
     edge_cases=[
         {"M": 0},
         {"M": 9, "page_size": 1, "dtype": "float32", "slot_dtype": "int64"},
@@ -276,8 +314,9 @@ sparse_cache_write = define_op(
     ],
     batch_dims=("M",),
     per_row=("kv", "slots"),
-    batch_invariant=_write,
+    batch_invariant=write_rows,
     traffic=_pages.bytes_written,
     benchmarks=[{"M": 32}, {"M": 2**18}],
     as_stored=("cache",),
+    extras=("fp8_dtype",),
 )(sparse_cache_write_reference)

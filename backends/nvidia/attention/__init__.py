@@ -15,7 +15,7 @@ from backends.common.launch import ceil_pow2
 from backends.nvidia.attention import libraries  # noqa: F401
 from backends.nvidia.runtime import CUDA_PRIORITY, declare_cuda, declare_with_pdl
 from backends.portable import attention as portable
-from ops.attention.sparse import PACKED_D, is_packed
+from ops.attention.cache import PACKED_D, is_packed
 
 _HALVES = torch.bfloat16, torch.float16
 # Up to where ours lead FlashMLA, from `hal bench mla_decode` and `hal bench sparse_mla_decode`.

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backends.common.flash_mla import filled_lists, packed_decode
+from backends.common.flash_mla import packed_decode
 from backends.common.launch import Run, Target, cdiv
 from backends.nvidia.attention.flash_mla_dense import count_parts, scheduler
 from backends.nvidia.attention.libraries import FLASH_MLA_HEADS
 from backends.nvidia.runtime.graph_pools import outside_graph_pools
 from hal.compat import current_raw_stream
+from ops.attention.sparse import lists_of
 
 _BLOCK = 64
 _START_COST, _MERGE_COST = 3, 2  # In blocks.
@@ -34,7 +35,7 @@ def _line(rows: int, blocks: int, parts: int) -> dict[str, int]:
 
 def launcher(target: Target, q: Tensor, *lists: Tensor | None, softmax_scale: float, **_: Any) -> Run:
     rows, parts, device = len(q), count_parts(target, q.shape[1]), q.device
-    blocks = sum(cdiv(slots.shape[1], _BLOCK) for _, slots in filled_lists(*lists))
+    blocks = sum(cdiv(each.slots.shape[1], _BLOCK) for each in lists_of(*lists))
     new_schedule, key = (
         scheduler(target, device, rows, parts, **_line(rows, blocks, parts)),
         (device, rows, parts, blocks),

@@ -17,6 +17,7 @@ from backends.common.launch import cdiv
 from backends.nvidia import BLACKWELL, HOPPER, HOPPER_AND_BLACKWELL, backend
 from backends.nvidia.attention import flashinfer_dense
 from backends.nvidia.runtime import ahead_of_triton_if
+from ops.attention.sparse import LENGTHS, lists_of
 
 FLASH_MLA_HEADS = (64, 128)
 ROWS_A_CALL = 2048  # Whose schedule fits in shared memory.
@@ -26,7 +27,7 @@ _BLOCKS_THAT_FILL_ENOUGH_SMS = 24  # Both from `hal bench sparse_mla_decode`.
 
 
 def _packed_takes(platform: hal.Platform, q: Tensor, *lists: Tensor | None, **options: Any) -> str | None:
-    is_tiled = all(cache.stride(0) % 576 == 0 for cache, _ in flash_mla.filled_lists(*lists))
+    is_tiled = all(each.cache.stride(0) % 576 == 0 for each in lists_of(*lists))
     return flash_mla.packed_takes(FLASH_MLA_HEADS, platform, q[:ROWS_A_CALL], *lists, **options) or require(
         (platform.arch == "sm90" or is_tiled, "on Blackwell, pages that lie a multiple of 576 bytes apart")
     )
@@ -37,7 +38,8 @@ def _packed_decode(lib: SimpleNamespace, q: Tensor, *lists: Tensor | None, **opt
 
     def decode(rows: slice) -> Tensor:
         parts = (item[rows] if place % 2 and item is not None else item for place, item in enumerate(lists))
-        return flash_mla.packed_decode(FLASH_MLA_HEADS, lib, q[rows], *parts, **options)
+        lens = {name: options[name][rows] for name in LENGTHS & options.keys()}
+        return flash_mla.packed_decode(FLASH_MLA_HEADS, lib, q[rows], *parts, **options | lens)
 
     results = [decode(slice(start, start + ROWS_A_CALL)) for start in range(0, len(q), ROWS_A_CALL)]
     return torch.cat(results) if len(results) > 1 else results[0]
@@ -50,7 +52,7 @@ def _scheduled_takes(platform: hal.Platform, q: Tensor, *lists: Tensor | None, *
 
 
 def _packed_priority(platform: hal.Platform, q: Tensor, *lists: Tensor | None, **_: Any) -> int:
-    heads, listed = q.shape[1], sum(slots.numel() for _cache, slots in flash_mla.filled_lists(*lists))
+    heads, listed = q.shape[1], sum(each.slots.numel() for each in lists_of(*lists))
     return ahead_of_triton_if(heads > 16 and heads * listed >= _WORK_THAT_REPAYS_A_SCHEDULE, 100)
 
 
@@ -77,7 +79,9 @@ backend.kernel(
     writes_out=True,
 )(flashinfer_dense.decode)
 
-_declare_sparse = functools.partial(backend.kernel, "sparse_mla_decode", determinism="run", archs=HOPPER_AND_BLACKWELL)
+_declare_sparse = functools.partial(
+    backend.kernel, "sparse_mla_decode", determinism="run", archs=HOPPER_AND_BLACKWELL, extras=flash_mla.SPARSE_EXTRAS
+)
 _declare_sparse(
     "flash_mla",
     needs=flash_mla.DECODE_NEEDS,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from backends.common.launch import Run, Target, cdiv, clamp, floor_pow2
 from backends.nvidia.runtime import nvrtc
-from ops.attention.sparse import is_packed
+from ops.attention.cache import is_packed
 
 _SHARED_BYTES = 55 * 1024
 

@@ -12,6 +12,7 @@ from backends.common.checks import (
 )
 from backends.common.mla_splits import product_dtype
 from backends.portable.runtime import declare
+from ops.attention.sparse import ENCODINGS, LENGTHS, WIDE_SLOTS
 
 
 def _fits_on_chip(platform: hal.Platform, q: Tensor, kv_cache: Tensor, *_: Tensor, v_dim: int, **__: Any) -> str | None:
@@ -27,7 +28,7 @@ def _sparse_takes(platform: hal.Platform, q: Tensor, *lists: Tensor | None, **_:
     return require((q.shape[2] <= 512, "D of at most 512"), word_aligned_pages(*lists[::2]))
 
 
-def _write_takes(platform: hal.Platform, kv: Tensor, cache: Tensor, slots: Tensor) -> str | None:
+def _write_takes(platform: hal.Platform, kv: Tensor, cache: Tensor, slots: Tensor, **_: Any) -> str | None:
     return require(word_aligned_pages(cache))
 
 
@@ -37,6 +38,13 @@ SPARSE = declare(
     f"{__name__}.sparse:launcher",
     accepts=_sparse_takes,
     strided={"window_cache", "compressed_cache"},
+    extras=LENGTHS | WIDE_SLOTS | ENCODINGS,
     adapts_to_batch=True,
 )
-CACHE_WRITE = declare("sparse_cache_write", f"{__name__}.cache_write:launcher", accepts=_write_takes, strided={"cache"})
+CACHE_WRITE = declare(
+    "sparse_cache_write",
+    f"{__name__}.cache_write:launcher",
+    accepts=_write_takes,
+    strided={"cache"},
+    extras={"fp8_dtype"},
+)

@@ -17,7 +17,8 @@ from backends.portable.attention.cache_write import GROUP, QUANTISED, VALUE_BYTE
 from backends.portable.runtime import fp8
 from backends.portable.runtime.device import begin, bound, dot, pinned, rounded
 from backends.portable.runtime.launch import Launch
-from ops.attention.sparse import is_packed
+from ops.attention.cache import DEFAULT_FP8, is_packed
+from ops.attention.sparse import LIST_NAMES
 
 _LOWEST_SCORE = tl.constexpr(-1e30)  # Below every score, yet finite: the difference of two is no NaN.
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -78,6 +79,11 @@ def _walk(state, queries, cache, slots, count, capacity, first, step, score_scal
 
 
 @triton.jit
+def _length(lens, row, width):
+    return width if lens is None else tl.minimum(tl.maximum(tl.load(lens + row), 0), width)
+
+
+@triton.jit
 def _end_of_list(slots, count):
     """Past its last slot that is no hole."""
     ends = tl.zeros((1024,), tl.int32)
@@ -102,6 +108,8 @@ def hal_sparse_mla_decode_split_kv(
     compressed_cache,
     compressed_slots,
     sinks,
+    window_lens,
+    compressed_lens,
     out,  # With `softmaxes`, the partial sums [M, HEADS, splits, D].
     softmaxes,
     W,
@@ -116,7 +124,8 @@ def hal_sparse_mla_decode_split_kv(
     WINDOW: tl.constexpr,
     COMPRESSED: tl.constexpr,
     PIECES: tl.constexpr,
-    ENCODING: tl.constexpr,
+    WINDOW_ENCODING: tl.constexpr,
+    COMPRESSED_ENCODING: tl.constexpr,
     BLOCK_H: tl.constexpr,
     TILE: tl.constexpr,
     PROLOGUE: tl.constexpr,
@@ -133,14 +142,15 @@ def hal_sparse_mla_decode_split_kv(
         queries = queries + (query,)  # type: ignore[assignment]
         accumulator = accumulator + (tl.zeros(query.shape, tl.float32),)  # type: ignore[assignment]
     state = tl.full((BLOCK_H,), _LOWEST_SCORE, tl.float32), tl.zeros((BLOCK_H,), tl.float32), accumulator
-    state = _walk(state, queries, window_cache, window_slots + row * W, W, window_capacity, split, splits,
-                  score_scale, WINDOW, PIECES, D, ENCODING, TILE)  # fmt: skip
+    state = _walk(state, queries, window_cache, window_slots + row * W, _length(window_lens, row, W), window_capacity,
+                  split, splits, score_scale, WINDOW, PIECES, D, WINDOW_ENCODING, TILE)  # fmt: skip
     if compressed_cache is not None:
-        slots, count, first = compressed_slots + row * C, C, (split + splits - tl.cdiv(W, TILE) % splits) % splits
+        slots, first = compressed_slots + row * C, (split + splits - tl.cdiv(W, TILE) % splits) % splits
+        count = _length(compressed_lens, row, C)
         if scans:
             count = _end_of_list(slots, C)
         state = _walk(state, queries, compressed_cache, slots, count, compressed_capacity, first, splits,
-                      score_scale, COMPRESSED, PIECES, D, ENCODING, TILE)  # fmt: skip
+                      score_scale, COMPRESSED, PIECES, D, COMPRESSED_ENCODING, TILE)  # fmt: skip
 
     row_max, row_sum, accumulator = state
     out_rows = query_rows * splits + split
@@ -210,9 +220,11 @@ def _list(name: str, cache: Tensor | None, slots: Tensor | None) -> dict[str, An
     return {name[0].upper(): slots.shape[1], f"{name}_capacity": pages * page_size, name.upper(): layout}
 
 
-def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **_: Any) -> Run:
+def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **given: Any) -> Run:
     (rows, heads, head_dim), tiling = q.shape, target.tiling(_tiling(target, q, lists[0]))
     layouts = _list("window", *lists[:2]) | _list("compressed", *lists[2:])
+    for name in LIST_NAMES:
+        layouts[f"{name.upper()}_ENCODING"] = fp8.encoding(given.get(f"{name}_fp8_dtype", DEFAULT_FP8), target.platform)
     tiles, head_blocks = sum(cdiv(layouts[width], tiling.tile) for width in "WC"), cdiv(heads, tiling.block_h)
 
     def most_splits(rows: int) -> int:
@@ -227,10 +239,9 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **_: 
         rows * head_blocks * splits,
         **layouts,
         **sizes,
-        scans=int(layouts["C"] > _LONG_LIST),
+        scans=int(layouts["C"] > _LONG_LIST and given.get("compressed_lens") is None),
         score_scale=softmax_scale * _LOG2_E.value,
         PIECES=_PACKED_PIECES if is_packed(lists[0]) else (0, block_d),
-        ENCODING=fp8.encoding(torch.float8_e4m3fn, target.platform),
         BLOCK_H=tiling.block_h,
         TILE=tiling.tile,
         num_warps=tiling.warps,
@@ -245,6 +256,6 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **_: 
     def run(*tensors: Tensor | None) -> None:
         partials, softmaxes = new_partials(), new_softmaxes()
         launch(*tensors[:-1], partials, softmaxes)
-        launch_merge(partials, softmaxes, *tensors[-2:])
+        launch_merge(partials, softmaxes, tensors[5], tensors[-1])
 
     return run
