@@ -47,10 +47,11 @@ def rotated(
 
 
 def check_rotary(args: Arguments, positions: Tensor, cos_sin: Tensor, channels: int) -> None:
-    """Notes position_dtype, R, and max_positions, the table's rows. `channels` is how many could turn."""
+    """Notes position_dtype and R. `channels` is how many could turn."""
     args.tensor("positions", positions, "M", INDICES, dtype_as="position_dtype")
-    args.tensor("cos_sin", cos_sin, "max_positions R", torch.float32)
-    args.positive("cos_sin", "max_positions", "R")
+    args.tensor("cos_sin", cos_sin, (..., "R"), torch.float32)
+    if cos_sin.numel() == 0:
+        args.fail("cos_sin", "at least one position and one pair", f"shape {list(cos_sin.shape)}")
     if args.case["R"] % 2 or args.case["R"] > channels:
         args.fail("cos_sin", f"an even R of at most {channels}, the channels that can turn", f"R={args.case['R']}")
 

@@ -1,4 +1,6 @@
 """Attention over paged caches."""
 
+from ops.attention.compress import *
 from ops.attention.dense import *
+from ops.attention.prepare import *
 from ops.attention.sparse import *

@@ -14,10 +14,15 @@ from hal.backend.comparison import same_bits
 from hal.base.layout import Footprint, overlap
 from hal.op.registry import registry
 from hal.probe.conformance import with_gaps
-from tests.support.helpers import combine, combine_inputs, each_kernel, explain, results, run_into, sample, smallest
+from tests.support.helpers import combine, combine_inputs, each_kernel, explain, run, run_into, sample, smallest
 
 WITH_RESULTS = [op for op in ops.names() if registry[op].results]
 IN_PLACE = [("add_rms_norm", 1), ("mhc_post", 0), ("mhc_post_pre", 0)]
+
+
+def results(call):
+    """Without the caches that it writes."""
+    return call.op.as_tuple(run(call))
 
 
 def buffers_like(tensors, layout=lambda tensor: tensor):

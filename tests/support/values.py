@@ -19,3 +19,8 @@ def from_each_kernel(op, *args, **kwargs):
 
 def codes(fp8):
     return fp8.view(torch.uint8).tolist()
+
+
+def sylvester(size):
+    """The orthonormal Hadamard matrix."""
+    return torch.tensor([[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]).double() / size**0.5

@@ -80,3 +80,5 @@ declare_cuda(
 )
 declare_with_pdl(portable.SPARSE, priority=70)
 declare_with_pdl(portable.CACHE_WRITE)
+declare_with_pdl(portable.PREPARE)
+declare_with_pdl(portable.COMPRESS)

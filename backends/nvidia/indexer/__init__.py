@@ -51,3 +51,4 @@ declare_cuda(
 )
 declare_with_pdl(portable.LOGITS, lambda platform, q, *_: PDL_PRIORITY if len(q) <= _TRITON_LOGITS_LEAD_UP_TO else 90)
 declare_with_pdl(portable.CACHE_WRITE)
+declare_with_pdl(portable.QUERY)

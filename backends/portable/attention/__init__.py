@@ -11,6 +11,7 @@ from backends.common.checks import (
     word_aligned_pages,
 )
 from backends.common.mla_splits import product_dtype
+from backends.portable.rope import narrow_heads
 from backends.portable.runtime import declare
 from ops.attention.sparse import ENCODINGS, LENGTHS, WIDE_SLOTS
 
@@ -47,4 +48,22 @@ CACHE_WRITE = declare(
     accepts=_write_takes,
     strided={"cache"},
     extras={"fp8_dtype"},
+)
+
+
+def _prepare_takes(platform: hal.Platform, q: Tensor, *tensors: Tensor, **_: Any) -> str | None:
+    return require(narrow_heads(q.shape[2]), word_aligned_pages(tensors[3]))
+
+
+def _compress_takes(platform: hal.Platform, *tensors: Tensor, **_: Any) -> str | None:
+    _, _, _, norm_weight, *_, cache, _ = tensors
+    return require(narrow_heads(len(norm_weight)), word_aligned_pages(cache))
+
+
+PREPARE = declare("qkv_prepare", f"{__name__}.prepare:launcher", accepts=_prepare_takes, strided={"q", "kv", "cache"})
+COMPRESS = declare(
+    "compress_kv",
+    f"{__name__}.compress:launcher",
+    accepts=_compress_takes,
+    strided={"kv", "score", "state", "state_table", "cache"},
 )

@@ -7,6 +7,7 @@ from backends.common.checks import (
     require,
     word_aligned_pages,
 )
+from backends.portable.rope import takes_heads
 from backends.portable.runtime import declare
 
 
@@ -33,3 +34,4 @@ CACHE_WRITE = declare(
     "indexer_cache_write", f"{__name__}.cache_write:launcher", accepts=_write_takes, strided={"k_cache"}
 )
 declare("topk_transform", f"{__name__}.topk:launcher", accepts=_small_k, strided={"scores"})
+QUERY = declare("indexer_query", f"{__name__}.query:launcher", accepts=takes_heads, strided={"q", "weights"})

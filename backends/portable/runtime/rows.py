@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from backends.common.launch import Run
 from hal.base.layout import contiguous_copy
 
 
@@ -42,6 +43,13 @@ class Rows(NamedTuple):
 
     def readable(self, tensor: Any) -> Any:
         return contiguous_copy(tensor) if self.needs_copy else tensor
+
+
+def reading(launch: Run, *rows: Rows) -> Run:
+    """The launch, with copies of those of its first tensors that it cannot read where they lie."""
+    if not any(each.needs_copy for each in rows):
+        return launch
+    return lambda *tensors: launch(*map(Rows.readable, rows, tensors), *tensors[len(rows) :])
 
 
 def unspecialised(*names: str) -> list[str]:
