@@ -90,7 +90,8 @@ def _windows(
     positions, requests = given["positions"].long(), given["requests"]
     ages = torch.arange(ape.numel() // len(norm_weight) - 1, -1, -1, device=rows.device)
     wanted, sources, request = positions[rows, None] - ages, (rows[:, None] - ages).clamp(min=0), requests[rows, None]
-    is_new = (rows[:, None] >= ages) & (requests[sources] == request) & (positions[sources] == wanted)
+    continues = (rows[:, None] >= ages) & (requests[sources] == request) & (positions[sources] == wanted)
+    is_new = continues.flip(1).cumprod(1).flip(1).bool()
     columns = (wanted // state.shape[1]).clamp(0, state_table.shape[1] - 1)
     return _Windows(wanted, is_new, sources, state_table[request.long().clamp(0, len(state_table) - 1), columns].long())
 

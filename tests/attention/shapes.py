@@ -6,6 +6,9 @@ from tests.support.shapes import FLOATS, FP8, SLOTS, fields
 
 _LISTS = {"M": (1, 3), "W": (0, 70), "C": (0, 140), "page_size": (1, 70), "dtype": FLOATS, "ragged": st.just(True)}
 _LISTS |= {"compressed_page_size": (1, 70), "compressed": st.booleans(), "has_sinks": st.booleans()}
+_TOKENS = SLOTS | {"M": (0, 5), "R": st.sampled_from([2, 8]), "weight_dtype": FLOATS}
+_WINDOWS = _TOKENS | {"B": (1, 3), "r": (1, 9), "overlap": st.booleans(), "state_page_size": (1, 9)}
+_WINDOWS |= {"ends": st.sampled_from(["all", "some"]), "keeps_all": st.booleans()}
 
 DRAWN = {
     "mla_decode": st.one_of(
@@ -33,6 +36,10 @@ DRAWN = {
     | fields(**_LISTS, heads=(1, 20), D=(1, 70), packed=st.just(False)),
     "sparse_cache_write": fields(**SLOTS, dtype=FLOATS)
     | fields(**SLOTS, dtype=FLOATS, D=(1, 70), packed=st.just(False)),
+    "qkv_prepare": fields(**_TOKENS, heads=(1, 3), dtype=FLOATS, fp8_dtype=FP8)
+    | fields(**_TOKENS, heads=(1, 9), dtype=FLOATS, D=(8, 70), packed=st.just(False)),
+    "compress_kv": fields(**_WINDOWS, fp8_dtype=FP8)
+    | fields(**_WINDOWS, d=st.sampled_from([8, 32]), cache_kind=FLOATS | st.just("indexer"), hadamard=st.booleans()),
 }
 COMPILED = {
     "mla_decode": [
@@ -48,4 +55,5 @@ COMPILED = {
         {"M": 4, "packed": False, "dtype": "float32"},
     ],
     "sparse_cache_write": [{}],
+    "compress_kv": [{"d": 128, "cache_kind": "indexer", "hadamard": True}, {"r": 128}],
 }

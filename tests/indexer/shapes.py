@@ -2,13 +2,16 @@
 
 from hypothesis import strategies as st
 
-from tests.support.shapes import FP8, SLOTS, fields
+from tests.support.shapes import FLOATS, FP8, SLOTS, fields
 
 _FOURS = st.integers(1, 32).map(lambda count: 4 * count)
+_QUERY = {"M": (0, 4), "heads": (1, 9), "R": st.sampled_from([2, 8]), "dtype": FLOATS, "fp8_dtype": FP8}
 
 DRAWN = {
     "indexer_logits": fields(M=(1, 3), heads=(1, 70), D=_FOURS, page_size=(1, 70), tokens=(1, 300), dtype=FP8),
     "indexer_cache_write": fields(**SLOTS, D=_FOURS, dtype=FP8),
+    "indexer_query": fields(**_QUERY, D=(8, 70))
+    | fields(**_QUERY, D=st.sampled_from([8, 128]), hadamard=st.just(True)),
     "topk_transform": fields(
         M=(1, 4),
         L=(1, 12000),
@@ -20,5 +23,6 @@ DRAWN = {
 COMPILED = {
     "indexer_logits": [{}, {"dtype": "float8_e4m3fnuz"}],
     "indexer_cache_write": [{}],
+    "indexer_query": [{"hadamard": True}],
     "topk_transform": [{"M": 6, "L": 16384, "k": 2048}],
 }

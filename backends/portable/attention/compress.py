@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from backends.common.checks import has_aligned_rows
 from backends.common.launch import Run, Target, ceil_pow2, clamp
 from backends.portable.attention.entries import entry_arguments, store_entry
 from backends.portable.attention.prepare import normalised
@@ -30,6 +31,22 @@ _AT_RUN_TIME = [
     "last_column",
     "last_page",
 ]
+
+
+@triton.jit
+def _run_of_rows(positions, requests, row, position, request, MOST: tl.constexpr):
+    """How many rows, from this one back, hold its request's latest tokens."""
+    age = tl.arange(0, triton.next_power_of_2(MOST))
+    is_same_request = tl.load(requests + row - age, age <= row) == request
+    continues = (age <= row) & is_same_request & (tl.load(positions + row - age, age <= row) == position - age)
+    return tl.min(tl.where(continues, MOST, age))
+
+
+@triton.jit
+def _either(condition, first, second, ALIGNMENT: tl.constexpr):
+    """`tl.where` for pointers into two tensors, which Triton 3.6 cannot compile for AMD."""
+    chosen = tl.where(condition, first.to(tl.int64), second.to(tl.int64)).to(first.dtype)
+    return tl.multiple_of(chosen, (ALIGNMENT, ALIGNMENT))
 
 
 @triton.jit(do_not_specialize=[*_AT_RUN_TIME, "capacity", "last_position"])
@@ -67,6 +84,7 @@ def hal_compress_kv(
     ROW_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
     UNIT: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PROLOGUE: tl.constexpr,
@@ -89,24 +107,23 @@ def hal_compress_kv(
 
     if (position >= 0) & (phase == RATIO - 1) & (slot >= 0) & (slot < capacity):
         table = state_table + in_cache(request, last_request).to(tl.int64) * request_stride
+        last = tl.minimum(position, 2**31 - 1).to(tl.int32)
         gain = tl.load(norm_weight + columns, columns >= 0, other=0.0)
         cos, sin = last_angles(table_rows(cos_sin, position + 1 - RATIO, last_position, R), R, BLOCK_D)
+        new_tokens = _run_of_rows(positions, requests, row, position, request, WINDOW)
         peak = tl.full((1, BLOCK_D), _LOWEST, tl.float32)
         total, pooled = tl.zeros_like(peak), tl.zeros_like(peak)
         for first in range(0, WINDOW, BLOCK_T):
             index = first + tl.arange(0, BLOCK_T)[:, None]  # The oldest token is 0.
-            wanted, source = position - (WINDOW - 1 - index), row - (WINDOW - 1 - index)
-            exists = (index < WINDOW) & (wanted >= 0)
-            is_new = exists & (source >= 0)
-            is_same_request = tl.load(requests + source, is_new) == request
-            is_new &= is_same_request & (tl.load(positions + source, is_new) == wanted)
+            age = WINDOW - 1 - index
+            exists, is_new = (age >= 0) & (age <= last), age < new_tokens
+            wanted = tl.maximum(last - age, 0)
             listed = table + tl.minimum(wanted // PAGE_SIZE, last_column) * column_stride
-            page = in_cache(tl.load(listed, exists, other=0), last_page)
-            older = state + page.to(tl.int64) * PAGE_STRIDE + wanted % PAGE_SIZE * ROW_STRIDE
-            at_value = tl.where(is_new, kv + row_starts(source, kv_stride, None, 0, UNIT), older)
-            at_score = tl.where(
-                is_new, score + row_starts(source, score_stride, None, 0, UNIT), older + W * COLUMN_STRIDE
-            )
+            page = in_cache(tl.load(listed), last_page)
+            older = state + page.to(tl.int64) * PAGE_STRIDE + (wanted % PAGE_SIZE).to(tl.int64) * ROW_STRIDE
+            at_value = _either(is_new, kv + row_starts(row - age, kv_stride, None, 0, UNIT), older, ALIGNMENT)
+            at_score = score + row_starts(row - age, score_stride, None, 0, UNIT)
+            at_score = _either(is_new, at_score, older + W * COLUMN_STRIDE, ALIGNMENT)
             half, mask = index // RATIO * D + columns, exists & (columns >= 0)
             steps = half if COLUMN_STRIDE == 1 else half.to(tl.int64) * tl.where(is_new, 1, COLUMN_STRIDE)
             values, scores = tl.load(at_value + steps, mask, other=0.0), tl.load(at_score + steps, mask, other=0.0)
@@ -167,6 +184,7 @@ def launcher(
         PAGE_SIZE=state.shape[1],
         **dict(zip(("PAGE_STRIDE", "ROW_STRIDE", "COLUMN_STRIDE"), state.stride(), strict=True)),
         UNIT=unit,
+        ALIGNMENT=4 * unit if has_aligned_rows(state) else 4,
         BLOCK_T=clamp(tiling.values // block_d, 1, window),
         num_warps=tiling.warps,
     )
