@@ -53,6 +53,13 @@ def test_an_op_has_one_family_everywhere(op):
     assert {path.split(".")[2] for path in launchers} == {family}
 
 
+def test_a_kernel_is_declared_in_its_ops_family_since_a_call_imports_no_other():
+    declaration = re.compile(r'(?:declare\w*|\.kernel)\(\s*(?:backend,\s*)?"(\w+)"')
+    found = {(name, op) for name, text in sources("backends").items() for op in declaration.findall(text)}
+    assert len(found) > 50
+    assert [(name, op) for name, op in found if name.split("/")[2].removesuffix(".py") != family_of(op)] == []
+
+
 def test_a_profiler_shows_our_kernels_under_their_ops_names():
     cuda = "".join(sources("backends", pattern="*.cu").values())
     entries = re.findall(r"__global__ void[^{;]*?\s(\w+)\((?:const|Half)", cuda)
@@ -68,6 +75,7 @@ def test_a_call_loads_only_the_present_platforms_kernels(platform, expected):
     source = """
         import json, sys, torch, ops
         ops.rms_norm(torch.ones(2, 8))
+        assert not [name for name in sys.modules if name.startswith("backends.") and name.endswith(".attention")]
         norms = (name for name in sys.modules if name.startswith("backends.") and name.endswith(".norm"))
         print(json.dumps(sorted(name.split(".")[1] for name in norms)))
     """

@@ -73,7 +73,8 @@ class Backend:
         self.declared: list[Kernel] = []
         """So far; `kernels` has those of `package` too."""
         self._formats: set[str] = set()
-        self._unscanned = package
+        self._package = package
+        self._unscanned: list[str] | None = None
 
     def __repr__(self) -> str:
         return f"Backend({self.name!r}, vendors={set(self.vendors)})"
@@ -88,22 +89,33 @@ class Backend:
     @property
     def kernels(self) -> list[Kernel]:
         """Imports the modules of `package` the first time."""
+        return self._with_modules(lambda module: True)
+
+    def kernels_of(self, op: str) -> list[Kernel]:
+        """A built-in op's kernels are in the module that has its family's name, so a start imports no other."""
+        root, family, *_ = (*(registry[op].reference.__module__ if op in registry else "").split("."), "")
+        is_by_family = root == "ops" and (self._package or "").startswith(f"{plugins.BUILT_IN}.")
+        kernels = self._with_modules(lambda module: not is_by_family or module == f"{self._package}.{family}")
+        return [kernel for kernel in kernels if kernel.op == op]
+
+    def _with_modules(self, is_wanted: Callable[[str], bool]) -> list[Kernel]:
         with plugins.lock:
-            if self._unscanned:
-                self._scan(self._unscanned)
+            if self._unscanned is None:
+                path = importlib.import_module(self._package).__path__ if self._package else []
+                self._unscanned = [module.name for module in pkgutil.iter_modules(path, f"{self._package}.")]
+            while module := next(filter(is_wanted, self._unscanned), None):
+                self._import(module, self._unscanned)
             return self.declared
 
-    def _scan(self, package: str) -> None:
-        # No choice can rest on kernels that nobody has seen yet.
-        on_change, self.on_change, self._unscanned = self.on_change, lambda: None, None
+    def _import(self, module: str, unscanned: list[str]) -> None:
+        unscanned.remove(module)
+        on_change, self.on_change = self.on_change, lambda: None  # No choice can rest on kernels that nobody has seen.
         try:
-            for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
-                try:
-                    importlib.import_module(module.name)
-                except (Exception, SystemExit) as error:
-                    plugins.fail(module.name, f"it failed to load: {describe(error)}")
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            plugins.fail(module, f"it failed to load: {describe(error)}")
         except BaseException:
-            self._unscanned = package
+            unscanned.insert(0, module)
             raise
         finally:
             self.on_change = on_change

@@ -62,7 +62,7 @@ def reference_of(op: Op) -> Kernel:
 def declared_for(op_name: str, platform: Platform | None = None) -> list[Kernel]:
     """With a platform, other vendors' backends are left out, and their modules stay unloaded."""
     wanted = (backend for backend in backends() if platform is None or backend.serves(platform))
-    return [kernel for backend in wanted for kernel in backend.kernels if kernel.op == op_name]
+    return [kernel for backend in wanted for kernel in backend.kernels_of(op_name)]
 
 
 def kernels_of(op: Op, platform: Platform | None = None) -> list[Kernel]:
@@ -71,7 +71,7 @@ def kernels_of(op: Op, platform: Platform | None = None) -> list[Kernel]:
 
 def find_declared(op_name: str, kernel_id: str) -> Kernel | None:
     owners = (backend for backend in backends() if kernel_id.lower().startswith(f"{backend.name.lower()}."))
-    kernels = (kernel for backend in owners for kernel in backend.kernels if kernel.op == op_name)
+    kernels = (kernel for backend in owners for kernel in backend.kernels_of(op_name))
     return next((kernel for kernel in kernels if kernel.id.lower() == kernel_id.lower()), None)
 
 

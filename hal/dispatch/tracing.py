@@ -26,6 +26,8 @@ Eager = Callable[..., Any]
 _library = torch.library.Library("hal", "DEF")
 _SEPARATOR = "\n"
 _AS_THEY_ARE = (int, float, str, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
+# torch notes where each fake was registered, and `inspect` would look for this file among all loaded modules.
+getattr(inspect, "modulesbyfile", {})[__file__] = __name__
 
 
 def _schema(op: Op, has_buffers: bool) -> str:

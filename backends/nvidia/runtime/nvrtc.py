@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cuda.bindings import driver, nvrtc
+from cuda.bindings import driver
 
 from backends.common.launch import Target
 from hal.base import storage
@@ -34,6 +34,8 @@ def cubin(source: Path, **defines: int) -> bytes:
 
 def compile_source(source: Path, *flags: str, **defines: int) -> tuple[bytes, str]:
     """The cubin, and the compiler's log. It may include the headers beside it and beside this file."""
+    from cuda.bindings import nvrtc  # Only now: it slows a start that finds its cubins on disk.
+
     macros = (f"-D{key}={int(value)}" for key, value in defines.items())
     options = ["-arch=sm_90a", "-std=c++17", "-default-device", *flags, *macros]
     headers = _headers(source)
