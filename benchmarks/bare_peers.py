@@ -44,7 +44,7 @@ def mla_decode(call: Call) -> Peers:
 
 def topk_transform(call: Call) -> Peers:
     def topk(**mode: Any) -> Run:
-        return lambda scores, seq_lens, page_table: flashinfer.top_k_page_table_transform(
+        return lambda scores, seq_lens, page_table, _: flashinfer.top_k_page_table_transform(
             scores, page_table, seq_lens, call.values["k"], page_size=call.values["page_size"], **mode
         )
 
@@ -114,6 +114,14 @@ def indexer_logits(call: Call) -> Peers:
     return {"DeepGEMM": logits}
 
 
+def indexer_prefill_logits(call: Call) -> Peers:
+    def logits(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor, starts: Tensor, ends: Tensor) -> Any:
+        width = call.values["width"] or len(keys)
+        return deep_gemm.fp8_mqa_logits(q, (keys, scales.view(-1)), weights, starts, ends, False, width)
+
+    return {"DeepGEMM": logits}
+
+
 def sparse_mla_decode(call: Call) -> Peers:
     schedule, scale = flash_mla.get_mla_metadata()[0], call.values["softmax_scale"]
     wide = [pad(call.values["q"], (0, 0, 0, -call.case["heads"] % 64)), pad(call.values["sinks"], (0, 64))]
@@ -159,6 +167,7 @@ PEERS: dict[str, Callable[[Call], Peers]] = {
         gemm_fp8_block,
         grouped_gemm,
         indexer_logits,
+        indexer_prefill_logits,
         sparse_mla_decode,
     )
 }

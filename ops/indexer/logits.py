@@ -1,6 +1,7 @@
 """DeepSeek's indexer: its paged fp8 cache, and each query's scores against it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,17 +28,33 @@ def indexer_logits_reference(
     width = page_table.shape[1] * page_size
     reach = width if pages else 0
     lengths, (values, scales) = seq_lens.long().clamp(0, reach), _pages.packed_parts(k_cache, q.shape[2])
+
+    def read(some: Rows, positions: Tensor) -> tuple[Tensor, Tensor]:
+        at = _pages.look_up(page_table[some], positions, k_cache), positions % page_size
+        return values[at], scales[at].view(torch.float32)[..., 0]
+
+    return scores_of(q, weights, read, lengths, reach, width)
+
+
+def scores_of(
+    q: Tensor,
+    weights: Tensor,
+    read: Callable[[Rows, Tensor], tuple[Tensor, Tensor]],
+    lengths: Tensor,
+    reach: int,
+    width: int,
+) -> Tensor:
+    """`read` gives some rows' keys, as bytes, and their scales at some positions. No length is above `reach`."""
     queries = fresh(q, weights.dtype)
 
     def score(some: Rows, longest: int, block: int) -> Tensor:
-        rows, table, head_weights = queries[some], page_table[some], weights[some][..., None]
+        rows, head_weights = queries[some], weights[some][..., None]
         out = weights.new_full((rows.shape[0], width), -math.inf)
         for start in range(0, longest, block):
             positions = torch.arange(start, start + block, device=q.device)
-            owned, page = positions < lengths[some][:, None], _pages.look_up(table, positions, k_cache)
-            keys = values[page, positions % page_size].view(q.dtype).to(rows.dtype).where(owned[..., None], 0)
-            factors = scales[page, positions % page_size].view(torch.float32)[..., 0].where(owned, 0)
-            scores = ((rows @ keys.mT).relu() * head_weights).sum(1) * factors
+            owned, (stored, factors) = positions < lengths[some][:, None], read(some, positions)
+            keys = stored.view(q.dtype).to(rows.dtype).where(owned[..., None], 0)
+            scores = ((rows @ keys.mT).relu() * head_weights).sum(1) * factors.where(owned, 0)
             out[:, start : start + block] = scores.where(owned, -math.inf)[:, : width - start]
         return out
 
@@ -61,12 +78,16 @@ def _check_cache(args: Arguments, k_cache: Tensor) -> None:
     _pages.check_packed(args, "k_cache", k_cache)
 
 
-def _check_logits(
-    args: Arguments, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor
-) -> None:
+def check_queries(args: Arguments, q: Tensor, weights: Tensor) -> None:
     args.tensor("q", q, "M heads D", FP8, dtype_as="dtype")
     args.positive("q", "heads", "D")
     args.tensor("weights", weights, "M heads", torch.float32)
+
+
+def _check_logits(
+    args: Arguments, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor
+) -> None:
+    check_queries(args, q, weights)
     _check_cache(args, k_cache)
     args.tensor("page_table", page_table, "M P", torch.int32)
     args.tensor("seq_lens", seq_lens, "M", torch.int32)
@@ -87,7 +108,7 @@ def _outputs_logits(q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Ten
     return weights.new_empty(q.shape[0], page_table.shape[1] * k_cache.shape[1])
 
 
-def _make_cache(make: Inputs, pages: int, page_size: int, head_dim: int, dtype: str) -> Tensor:
+def make_key_cache(make: Inputs, pages: int, page_size: int, head_dim: int, dtype: str) -> Tensor:
     keys, scales = make.normal(pages, page_size * head_dim, dtype=dtype), make.uniform(pages, page_size, low=0.1)
     return torch.cat([keys.view(torch.uint8), scales.view(torch.uint8)], 1).view(
         pages, page_size, head_dim + SCALE_BYTES
@@ -110,7 +131,7 @@ def _inputs_logits(
     if tokens is None:
         tokens = 2048 if P is None else min(P * page_size, 2048)
     used, requests = -(-tokens // max(page_size, 1)), 1 if prefill else M
-    k_cache = _make_cache(make, requests * used + 1, page_size, D, dtype)
+    k_cache = make_key_cache(make, requests * used + 1, page_size, D, dtype)
     page_table = make.empty(M, used if P is None else P, dtype=torch.int32).zero_()
     page_table[:, :used] = 1 + make.permutation(requests, used)[:, : page_table.shape[1]]
     seq_lens = make.integers(M, low=tokens // 2 if ragged else tokens, high=tokens)
@@ -132,6 +153,7 @@ def _traffic_logits(call: Call) -> int:
 
 
 _SMALL: Case = {"M": 3, "tokens": 200, "ragged": True}
+_PREFILL: Case = {"M": 4101, "tokens": 1100, "prefill": True, "ragged": True}
 _FNUZ: Case = {"dtype": "float8_e4m3fnuz"}
 
 
@@ -141,7 +163,7 @@ indexer_logits = define_op(
     check=_check_logits,
     check_values=_check_logits_values,
     outputs=_outputs_logits,
-    samples=[_SMALL, _SMALL | _FNUZ, {"M": 33, "tokens": 9000, "ragged": True}],
+    samples=[_SMALL, _SMALL | _FNUZ, {"M": 33, "tokens": 9000, "ragged": True}, _PREFILL],
     edge_cases=[
         {"M": 0, "tokens": 64},
         {"M": 2, "tokens": 0},
@@ -155,7 +177,7 @@ indexer_logits = define_op(
     traffic=_traffic_logits,
     benchmarks=[
         *({"M": rows, "tokens": tokens} for rows, tokens in ((1, 2048), (1, 65536), (32, 8192), (128, 16384))),
-        {"M": 4096, "tokens": 8192, "prefill": True},
+        *({"M": rows, "tokens": tokens, "prefill": True} for rows, tokens in ((8192, 2048), (4096, 8192))),
     ],
     as_stored=("k_cache", "q"),
 )(indexer_logits_reference)
@@ -175,7 +197,7 @@ def _inputs_write(
     pages = -(-M // max(page_size, 1)) + 1
     keys, scales = make.normal(M, D, dtype=dtype), make.uniform(M, 1, low=0.1)
     slots = _pages.make_slots(make, M, pages, page_size, slot_dtype)
-    return (keys, scales, _make_cache(make, pages, page_size, D, dtype), slots)
+    return (keys, scales, make_key_cache(make, pages, page_size, D, dtype), slots)
 
 
 indexer_cache_write = define_op(

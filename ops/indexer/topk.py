@@ -25,14 +25,25 @@ class TopK(NamedTuple):
 
 
 def topk_transform_reference(
-    scores: LargeInput, seq_lens: Tensor, page_table: Tensor, *, k: int = 512, page_size: int = 64
+    scores: LargeInput,
+    seq_lens: Tensor,
+    page_table: Tensor | None,
+    *,
+    k: int = 512,
+    page_size: int = 64,
+    starts: Tensor | None = None,
 ) -> TopK:
-    """The k highest-scoring of each row's first seq_len positions, and their slots in the paged cache."""
-    return _select(scores, seq_lens, page_table, k=k, page_size=page_size)
+    """The k highest-scoring of each row's first seq_len positions, and their slots in the paged cache.
+
+    A row's position 0 is at column `starts`. Without a table, the slot is the column.
+    """
+    return _select(scores, seq_lens, page_table, k=k, page_size=page_size, starts=starts)
 
 
-def _select(scores: Tensor, seq_lens: Tensor, page_table: Tensor, *, k: int, page_size: int) -> TopK:
-    lengths = usable_lengths(scores, seq_lens, page_table, page_size)
+def _select(
+    scores: Tensor, seq_lens: Tensor, page_table: Tensor | None, *, k: int, page_size: int, starts: Tensor | None = None
+) -> TopK:
+    scores, lengths, firsts = _from_starts(scores, usable_lengths(scores, seq_lens, page_table, page_size), starts)
 
     def choose(some: Rows, longest: int, _: int) -> Tensor:
         ends = lengths[some][:, None]
@@ -43,32 +54,65 @@ def _select(scores: Tensor, seq_lens: Tensor, page_table: Tensor, *, k: int, pag
         return pad(ascending.where(ascending < ends, -1), (0, k - ascending.shape[1]), value=-1)
 
     positions = fresh(by_length(choose, lengths, scores.shape[1], scores.shape[1]), torch.int32)
-    return TopK(slots_of(positions, page_table, page_size), positions)
+    return TopK(slots_of(positions, page_table, page_size, firsts), positions)
 
 
-def usable_lengths(scores: Tensor, seq_lens: Tensor, page_table: Tensor, page_size: int) -> Tensor:
-    return seq_lens.clamp(0, min(scores.shape[1], page_table.shape[1] * page_size))
+def _from_starts(scores: Tensor, lengths: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The scores with each row's start moved to column 0, the lengths that are left, and the starts as they count."""
+    if starts is None:
+        return scores, lengths, None
+    width = scores.shape[1]
+    firsts = starts.clamp(0, width)
+    columns = (firsts[:, None] + torch.arange(width, device=scores.device)).clamp(max=width - 1)
+    return scores.gather(1, columns), torch.minimum(lengths, width - firsts), firsts
 
 
-def slots_of(positions: Tensor, page_table: Tensor, page_size: int) -> Tensor:
+def longest_row(scores: Tensor, page_table: Tensor | None, page_size: int) -> int:
+    return scores.shape[1] if page_table is None else min(scores.shape[1], page_table.shape[1] * page_size)
+
+
+def usable_lengths(scores: Tensor, seq_lens: Tensor, page_table: Tensor | None, page_size: int) -> Tensor:
+    return seq_lens.clamp(0, longest_row(scores, page_table, page_size))
+
+
+def slots_of(positions: Tensor, page_table: Tensor | None, page_size: int, starts: Tensor | None = None) -> Tensor:
     """Positions of -1 stay -1."""
-    if page_table.shape[1] == 0:
-        return positions.clone()
+    if page_table is None or page_table.shape[1] == 0:
+        return positions.clone() if starts is None else torch.where(positions < 0, -1, positions + starts[:, None])
     pages = page_table.gather(1, (positions.clamp(min=0) // page_size).long())
     return torch.where(positions < 0, -1, pages * page_size + positions % page_size)
 
 
-def _check_topk(args: Arguments, scores: Tensor, seq_lens: Tensor, page_table: Tensor, k: int, page_size: int) -> None:
+def _check_topk(
+    args: Arguments,
+    scores: Tensor,
+    seq_lens: Tensor,
+    page_table: Tensor | None,
+    k: int,
+    page_size: int,
+    starts: Tensor | None,
+) -> None:
     args.tensor("scores", scores, "M L", torch.float32)
     args.tensor("seq_lens", seq_lens, "M", torch.int32)
-    args.tensor("page_table", page_table, "M P", torch.int32)
+    if page_table is None:
+        args.case["paged"] = False
+    else:
+        args.tensor("page_table", page_table, "M P", torch.int32)
+    if starts is not None:
+        args.tensor("starts", starts, "M", torch.int32)
+        args.case["shifted"] = True
     args.integer("k", k, least=1)
     args.integer("page_size", page_size, least=1)
 
 
-def _check_topk_values(args: Arguments, page_table: Tensor, page_size: int, **given: Any) -> None:
+def _check_topk_values(args: Arguments, page_table: Tensor | None, page_size: int, **given: Any) -> None:
     """It has no cache to hold the pages to, but their slots must fit in int32."""
-    lengths = usable_lengths(given["scores"], given["seq_lens"], page_table, page_size)
+    if page_table is None:
+        return
+    scores, starts = given["scores"], given.get("starts")
+    lengths = usable_lengths(scores, given["seq_lens"], page_table, page_size)
+    if starts is not None:
+        lengths = torch.minimum(lengths, scores.shape[1] - starts.clamp(min=0))
     _pages.check_table(args, page_table, lengths, page_size, 2**31 // page_size)
 
 
@@ -97,23 +141,29 @@ def _inputs_topk(
     page_size: int = 64,
     ragged: bool = False,
     scores: str = "normal",
+    paged: bool = True,
+    shifted: bool = False,
 ) -> Built:
     seq_lens = make.integers(M, low=L // 2 if ragged else L, high=L)
     if ragged:
         unusual = seq_lens.new_tensor([L + 9, min(L, 5), -4, 0, 1])[: max(M - 1, 0)]
         seq_lens[1 : 1 + len(unusual)] = unusual
     pages = -(-L // max(page_size, 1)) if P is None else P
-    return _scores(make, M, L, scores), seq_lens, make.permutation(M, pages), {"page_size": page_size}
+    tensors = _scores(make, M, L, scores), seq_lens, make.permutation(M, pages) if paged else None
+    starts = make.integers(M, high=L // 3) if shifted else None
+    if starts is not None and ragged and M > 7:
+        starts[6:8] = starts.new_tensor([-5, L + 3])
+    return *tensors, {"page_size": page_size, "starts": starts}
 
 
 def _error_topk(call: Call, results: Results, expected: Results) -> float:
     """Order and ties are free, so the chosen scores are compared, once the positions are known to be valid."""
-    (slots, positions), (scores, seq_lens, page_table) = results, call.tensors.values()
-    page_size, is_chosen = call.values["page_size"], expected[1] >= 0
-    lengths, ordered = usable_lengths(scores, seq_lens, page_table, page_size), positions.sort(1).values
+    (slots, positions), (scores, seq_lens, page_table, _, page_size, starts) = results, call.values.values()
+    scores, lengths, firsts = _from_starts(scores, usable_lengths(scores, seq_lens, page_table, page_size), starts)
+    is_chosen, ordered = expected[1] >= 0, positions.sort(1).values
     in_range = torch.where(is_chosen, (positions >= 0) & (positions < lengths[:, None]), positions == -1)
     repeated = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
-    if not in_range.all() or repeated.any() or not torch.equal(slots, slots_of(positions, page_table, page_size)):
+    if repeated.any() or not (in_range.all() and slots.equal(slots_of(positions, page_table, page_size, firsts))):
         return math.inf
     if not is_chosen.any():
         return 0.0
@@ -125,11 +175,14 @@ def _error_topk(call: Call, results: Results, expected: Results) -> float:
     return relative_error(got, want)
 
 
-def _eager_topk(scores: Tensor, seq_lens: Tensor, page_table: Tensor, *, k: int, page_size: int) -> TopK:
+def _eager_topk(
+    scores: Tensor, seq_lens: Tensor, page_table: Tensor | None, *, k: int, page_size: int, starts: Tensor | None = None
+) -> TopK:
+    scores, seq_lens, firsts = _from_starts(scores, seq_lens, starts)
     owned = torch.arange(scores.shape[1], device=scores.device) < seq_lens[:, None]
     positions = scores.where(owned, -math.inf).topk(k, sorted=False).indices.int()
     positions = positions.where(positions < seq_lens[:, None], -1)
-    return TopK(slots_of(positions, page_table, page_size), positions)
+    return TopK(slots_of(positions, page_table, page_size, firsts), positions)
 
 
 topk_transform = define_op(
@@ -153,6 +206,10 @@ topk_transform = define_op(
         {"M": 6, "L": 300, "ragged": True},
         {"M": 3, "L": 1001, "k": 384, "page_size": 7, "ragged": True},
         {"M": 2, "L": 4096, "P": 20},
+        {"M": 3, "L": 300, "k": 32, "paged": False, "ragged": True},
+        {"M": 8, "L": 300, "k": 32, "P": 3, "shifted": True, "ragged": True},
+        {"M": 1, "L": 9000, "paged": False, "shifted": True},
+        {"M": 3, "L": 2**17, "k": 5000, "ragged": True},
         {"M": 2, "L": 4096, "scores": "tied"},
         {"M": 2, "L": 4096, "scores": "close"},
         {"M": 2, "L": 2048, "scores": "nan"},
@@ -160,9 +217,11 @@ topk_transform = define_op(
         {"M": 9, "L": 2**20, "k": 2048, "ragged": True},
     ],
     batch_dims=("M", "L", "P"),
-    per_row=("scores", "seq_lens", "page_table"),
+    per_row=("scores", "seq_lens", "page_table", "starts"),
+    extras=("starts",),
+    features={"page_table=None": lambda call: call.values["page_table"] is None},
     batch_invariant=_select,
     eager=_eager_topk,
-    benchmarks=[{"M": 6, "L": 4096}, {"M": 64, "L": 32768}, {"M": 6, "L": 262144}],
+    benchmarks=[{"M": 6, "L": 4096}, {"M": 64, "L": 32768}, {"M": 6, "L": 262144}, {"M": 8192, "L": 2048}],
     as_stored=("scores",),
 )(topk_transform_reference)

@@ -29,6 +29,8 @@ def _preset(
         "indexer_query": [tokens, tokens | {"hadamard": True}],
         "rope": [tokens | {"heads": heads, "D": 512, "R": 64, "offset": 448, "interleaved": True}],
         "indexer_logits": [{"M": 256, "tokens": length} for length in (2048, 32768)],
+        "indexer_cache_gather": [{"B": 32, "N": 32768}],
+        "indexer_prefill_logits": [tokens | {"N": count} for count in (2048, 32768)],
         "topk_transform": [{"M": 256, "L": length, "k": k} for length in (4096, 32768, 262144)],
         "sparse_mla_decode": [{"M": 256, "heads": heads, "C": k}],
         "markov_greedy_step": [{"B": 256, "R": draft_rank}],

@@ -23,17 +23,21 @@ _ROW_STATES_BYTES = 2**20
 _WITH_128_KIB_SMEM = HOPPER_AND_BLACKWELL | {"sm80", "sm87"}
 
 
+def _queries_take(q: Tensor) -> str | None:
+    return require(
+        (q.dtype == torch.float8_e4m3fn, "e4m3fn"),
+        (q.shape[1] in (32, 64) and q.shape[2] in (32, 64, 128), "32 or 64 heads, and D of 32, 64 or 128"),
+    )
+
+
 def _logits_take(
     platform: hal.Platform, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, _: Tensor
 ) -> str | None:
-    rows, heads, head_dim = q.shape
-    return require(
-        (q.dtype == torch.float8_e4m3fn, "e4m3fn"),
-        (heads in (32, 64) and head_dim in (32, 64, 128), "32 or 64 heads, and D of 32, 64 or 128"),
+    return _queries_take(q) or require(
         (k_cache.shape[1] == 64, "pages of 64 tokens"),
         (len(k_cache) and 0 < page_table.shape[1] < 2**24, "at least one page, and fewer than 2^24 a row"),
         (k_cache.stride(0) % 16 == 0 and k_cache.data_ptr() % 16 == 0, "pages that start at multiples of 16 bytes"),
-        (rows <= 8192, "at most 8192 rows, whose schedule must fit in shared memory"),
+        (len(q) <= 8192, "at most 8192 rows, whose schedule must fit in shared memory"),
     )
 
 
@@ -75,6 +79,34 @@ _declare_logits(
     archs=BLACKWELL,
     accepts=_flashinfer_logits_take,
 )
+
+
+def _prefill_takes(
+    platform: hal.Platform, q: Tensor, weights: Tensor, keys: Tensor, *_: Tensor, width: int | None
+) -> str | None:
+    return _queries_take(q) or require(
+        (len(keys) and width != 0, "at least one key and one column"),
+        (max(len(keys), width or 0, len(q) * q.shape[1]) <= 2**30, "at most 2^30 keys, columns and query heads"),
+    )
+
+
+def _declare_prefill(name: str, launcher: str, priority: int, symbol: str, archs: frozenset[str]) -> None:
+    declare_launcher(
+        backend,
+        "indexer_prefill_logits",
+        name,
+        f"{__package__}.library_logits:{launcher}",
+        needs={"logits": f"deep_gemm:{symbol}", "library": "deep_gemm", "triton": "triton", **RUNTIME},
+        accepts=_prefill_takes,
+        # It gives an SM two rows at a time, and never splits a row.
+        priority=lambda platform, q, *_, **__: ahead_of_triton_if(len(q) >= platform.num_sms, priority),
+        determinism="run",
+        archs=archs,
+    )
+
+
+_declare_prefill("deep_gemm", "prefill_launcher", 100, "fp8_mqa_logits", HOPPER_AND_BLACKWELL)
+_declare_prefill("deep_gemm_fp4_api", "fp4_api_prefill_launcher", 95, "fp8_fp4_mqa_logits", HOPPER_ON - BLACKWELL)
 
 
 def _flashinfer_takes(

@@ -5,10 +5,9 @@
 //
 // Defined by the caller: HEADS, WGMMA_N (HEADS rounded up), PAGE_SIZE, STAGES and SHARED_BYTES.
 
-#define IS_SCALED 1
-#include "wgmma.cuh"
+#include "scores.cuh"
 
-constexpr int TILE = 64, TILES_IN_A_PAGE = PAGE_SIZE / TILE, CONSUMERS = 128;
+constexpr int TILES_IN_A_PAGE = PAGE_SIZE / TILE, CONSUMERS = 128;
 
 struct __align__(1024) SharedStorage {
   char keys[STAGES][TILE * STEP_BYTES], queries[WGMMA_N * STEP_BYTES];
@@ -45,13 +44,9 @@ __device__ void produce(SharedStorage& shared, const TensorMap& keys, const char
 }
 
 __device__ void consume(SharedStorage& shared, const float* weights, float* out, int length, int split, int splits) {
-  const int lane = threadIdx.x % 32, key = threadIdx.x / 32 * 16 + lane % 2 * 8 + lane / 4;
-  float halved[WGMMA_N / 4];  // relu(x) is (x + |x|) / 2, and an addition is quicker than a maximum.
-#pragma unroll
-  for (int i = 0; i < WGMMA_N / 4; ++i) {
-    const int head = i / 2 * 8 + lane % 4 * 2 + i % 2;
-    halved[i] = head < HEADS ? 0.5f * weights[head] : 0.f;
-  }
+  const int key = own_key();
+  HeadWeights<WGMMA_N> head_weights;
+  head_weights.load(weights);
   shared.has_queries.wait(0);
   PipelineState<STAGES> pipeline;
   for (int start = split * TILE; start < length; start += splits * TILE, pipeline.advance()) {
@@ -65,12 +60,7 @@ __device__ void consume(SharedStorage& shared, const float* weights, float* out,
     products.pin();
     shared.empty_barriers[pipeline.stage].arrive_as_warp();
 
-    float sums[4] = {};
-#pragma unroll
-    for (int i = 0; i < WGMMA_N / 2; ++i)
-      sums[i % 4] = fmaf(products.at[i] + fabsf(products.at[i]), halved[i / 4 * 2 + i % 2], sums[i % 4]);
-    const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
-    float score = (lane % 2 ? lower : upper) + __shfl_xor_sync(ALL_LANES, lane % 2 ? upper : lower, 1);
+    float score = head_weights.half_sum(products.at);
     score += __shfl_xor_sync(ALL_LANES, score, 2);
     out[start + key] = start + key < length ? score * scale : minus_infinity();  // Two lanes write the same.
   }

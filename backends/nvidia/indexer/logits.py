@@ -4,23 +4,21 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
+from backends.common.launch import Run, Target, cdiv, ceil_pow2
+from backends.nvidia.indexer import prefill
 from backends.nvidia.runtime import nvrtc
 from backends.nvidia.runtime.tma import tensor_maps
 
-_TILE = 64
+_TILE = prefill.TILE
+_SHARE_KEYS_FROM = 512  # Rows. Fewer are more likely a decode step, whose rows have no page in common.
 
 
 class Tiling(NamedTuple):
     blocks: int
     """On an SM."""
     stages: int
-
-
-def _splits(rows: int, tiles: int, room: int) -> int:
-    """The number with the shortest run of whole waves, where starting a block costs as much as eight tiles."""
-    most = clamp(cdiv(4 * room, rows), 1, tiles)
-    return min(range(1, most + 1), key=lambda splits: cdiv(rows * splits, room) * (cdiv(tiles, splits) + 8))
+    shares_keys: bool
+    """Whether prefill.cu serves the call, with the same bits."""
 
 
 def launcher(target: Target, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor) -> Run:
@@ -28,8 +26,12 @@ def launcher(target: Target, q: Tensor, weights: Tensor, k_cache: Tensor, page_t
     width, columns = table_width * page_size, max(ceil_pow2(heads), 8)
     if not width:
         return lambda *_: None
-    tiling = target.tiling(Tiling(blocks=6, stages=3) if rows >= 128 else Tiling(blocks=4, stages=5))
-    splits = _splits(rows, width // _TILE, tiling.blocks * target.platform.num_sms)
+    blocks, stages = (6, 3) if rows >= 128 else (4, 5)
+    tiling = target.tiling(Tiling(blocks=blocks, stages=stages, shares_keys=rows >= _SHARE_KEYS_FROM))
+    keys = k_cache.as_strided((pages, page_size, head_dim), (k_cache.stride(0), head_dim, 1))
+    if tiling.shares_keys:
+        return prefill.paged(target, q, keys, width)
+    splits = prefill.best_splits(rows, width // _TILE, tiling.blocks * target.platform.num_sms, start=8)
     shared = cdiv(128 + columns * head_dim + tiling.stages * _TILE * (head_dim + 4), 1024) * 1024
     module = nvrtc.load(
         target,
@@ -43,7 +45,6 @@ def launcher(target: Target, q: Tensor, weights: Tensor, k_cache: Tensor, page_t
     )
     scalars = k_cache.stride(0), table_width, pages - 1, splits
     launch = nvrtc.Launch(module, "hal_indexer_logits_paged_sm90", rows * splits, 160, "qiii", *scalars, shared=shared)
-    keys = k_cache.as_strided((pages, page_size, head_dim), (k_cache.stride(0), head_dim, 1))
     map_of_q, map_of_keys = tensor_maps(q, columns, module), tensor_maps(keys, _TILE, module)
 
     def run(q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor, out: Tensor) -> None:

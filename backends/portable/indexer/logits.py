@@ -1,6 +1,6 @@
-"""`indexer_logits`. A row's programs take its tiles of keys in turn, so any length is shared evenly."""
+"""The indexer's scores. A row's programs take its tiles of keys in turn, so any length is shared evenly."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,6 +19,35 @@ def fill_tail(scores, length, width, first, step, TILE: tl.constexpr):
     for start in range(bound(length + first * TILE), bound(width), bound(step * TILE)):
         positions = start + tl.arange(0, TILE)
         tl.store(scores + positions, float("-inf"), positions < width)
+
+
+@triton.jit
+def key_range(starts, ends, count, width):
+    """A row's first key and how many it has, within the keys and the result."""
+    first = tl.minimum(tl.maximum(tl.load(starts), 0), count)
+    return first, tl.minimum(tl.minimum(tl.maximum(tl.load(ends), first), count) - first, width)
+
+
+@triton.jit
+def _query(
+    q,
+    weights,
+    row,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    ENCODING: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    heads, d = tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)[None, :]
+    queries = fp8.operand(q + (row * HEADS + heads[:, None]) * D + d, (heads < HEADS)[:, None] & (d < D), ENCODING)
+    return tl.trans(queries), tl.load(weights + row * HEADS + heads, heads < HEADS, other=0.0)[None, :]
+
+
+@triton.jit
+def _scores(keys, scales, queries, head_weights):
+    products = dot(keys, queries, tl.zeros((keys.shape[0], queries.shape[1]), tl.float32))
+    return tl.sum(tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * head_weights, 1) * scales
 
 
 @triton.jit(do_not_specialize=["P", "last_page", "longest", "splits"])
@@ -46,15 +75,12 @@ def hal_indexer_logits(
     PROLOGUE: tl.constexpr,
 ):
     row, split = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
-    heads, d, width = tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)[None, :], P * PAGE_SIZE
-    is_head = heads < HEADS
+    d, width = tl.arange(0, BLOCK_D)[None, :], P * PAGE_SIZE
     page_table += row * P
     out += row * width
     begin(PROLOGUE)
     length = tl.minimum(tl.maximum(tl.load(seq_lens + row), 0), longest)
-    at_q = fp8.typed(q, MMA_TYPE) + (row * HEADS + heads[:, None]) * D + d
-    queries = tl.trans(fp8.operand(at_q, is_head[:, None] & (d < D), ENCODING))
-    head_weights = tl.load(weights + row * HEADS + heads, is_head, other=0.0)[None, :]
+    queries, head_weights = _query(fp8.typed(q, MMA_TYPE), weights, row, HEADS, D, ENCODING, BLOCK_H, BLOCK_D)
 
     for tile in tl.range(bound(split), bound(tl.cdiv(length, TILE)), bound(splits), num_stages=STAGES):
         positions = tile * TILE + tl.arange(0, TILE)
@@ -69,10 +95,46 @@ def hal_indexer_logits(
         keys = fp8.operand(at_keys, is_key[:, None] & (d < D), ENCODING)
         at_scales = fp8.typed(k_cache, tl.float32) + pages * (PAGE_STRIDE // 4) + PAGE_SIZE * D // 4 + places
         scales = tl.load(at_scales, is_key, other=0.0)
-        products = dot(keys, queries, tl.zeros((TILE, BLOCK_H), tl.float32))
-        relu = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL)
-        tl.store(out + positions, tl.sum(relu * head_weights, 1) * scales, is_key)
+        tl.store(out + positions, _scores(keys, scales, queries, head_weights), is_key)
     fill_tail(out, length, width, split, splits, 512)
+
+
+@triton.jit(do_not_specialize=["count", "width", "splits"])
+def hal_indexer_prefill_logits(
+    q,
+    weights,
+    keys,
+    scales,
+    starts,
+    ends,
+    out,
+    count,
+    width,
+    splits,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    ENCODING: tl.constexpr,
+    MMA_TYPE: tl.constexpr,
+    STAGES: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+):
+    row, split = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
+    d = tl.arange(0, BLOCK_D)[None, :]
+    begin(PROLOGUE)
+    first, length = key_range(starts + row, ends + row, count, width)
+    keys = fp8.typed(keys, MMA_TYPE) + first.to(tl.int64) * D
+    queries, head_weights = _query(fp8.typed(q, MMA_TYPE), weights, row, HEADS, D, ENCODING, BLOCK_H, BLOCK_D)
+
+    for start in tl.range(bound(split * TILE), bound(length), bound(splits * TILE), num_stages=STAGES):
+        positions = start + tl.arange(0, TILE)
+        is_key = positions < length
+        tile = fp8.operand(keys + positions.to(tl.int64)[:, None] * D + d, is_key[:, None] & (d < D), ENCODING)
+        factors = tl.load(scales + first + positions, is_key, other=0.0)
+        tl.store(out + row * width + positions, _scores(tile, factors, queries, head_weights), is_key)
+    fill_tail(out + row * width, length, width, split, splits, 512)
 
 
 class Tiling(NamedTuple):
@@ -83,23 +145,18 @@ class Tiling(NamedTuple):
     """For each SM. Only this may follow the batch."""
 
 
-def launcher(target: Target, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor) -> Run:
-    (rows, heads, head_dim), page_size = q.shape, k_cache.shape[1]
-    width = page_table.shape[1] * page_size
+def _launch(kernel: Any, target: Target, q: Tensor, width: int, /, **layout: int) -> Launch:
+    rows, heads, head_dim = q.shape
     tiling = target.tiling(Tiling(tile=64, warps=4, stages=5 if target.has_large_smem else 2, programs=6))
     splits = clamp(tiling.programs * target.platform.num_sms // rows, 1, cdiv(width, tiling.tile))
     return Launch(
-        hal_indexer_logits,
+        kernel,
         target,
         rows * splits,
-        P=page_table.shape[1],
-        last_page=len(k_cache) - 1,
-        longest=width if len(k_cache) else 0,
+        **layout,
         splits=splits,
         HEADS=heads,
         D=head_dim,
-        PAGE_SIZE=page_size,
-        PAGE_STRIDE=k_cache.stride(0),
         ENCODING=fp8.encoding(q.dtype, target.platform),
         MMA_TYPE=fp8.mma_type(target.platform, q.dtype),
         STAGES=tiling.stages,
@@ -108,3 +165,15 @@ def launcher(target: Target, q: Tensor, weights: Tensor, k_cache: Tensor, page_t
         BLOCK_D=max(ceil_pow2(head_dim), 32),
         num_warps=tiling.warps,
     )
+
+
+def launcher(target: Target, q: Tensor, weights: Tensor, k_cache: Tensor, page_table: Tensor, seq_lens: Tensor) -> Run:
+    (pages, page_size, _), table_width = k_cache.shape, page_table.shape[1]
+    width = table_width * page_size
+    paging = {"P": table_width, "last_page": pages - 1, "PAGE_SIZE": page_size, "PAGE_STRIDE": k_cache.stride(0)}
+    return _launch(hal_indexer_logits, target, q, width, longest=width if pages else 0, **paging)
+
+
+def prefill_launcher(target: Target, q: Tensor, weights: Tensor, keys: Tensor, *_: Tensor, width: int | None) -> Run:
+    width = len(keys) if width is None else width
+    return _launch(hal_indexer_prefill_logits, target, q, width, count=len(keys), width=width)

@@ -14,6 +14,7 @@ from torch import Tensor
 from backends.common.launch import Run, Target, allocator, cdiv, ceil_pow2, clamp
 from backends.portable.runtime.device import begin, ordered
 from backends.portable.runtime.launch import Launch
+from ops.indexer import longest_row
 
 _LOWEST = tl.constexpr(-(2**31))
 
@@ -37,23 +38,26 @@ def _best(keys, is_owned, count, K: tl.constexpr):
     return is_above | (is_tied & (ties <= room_for_ties)), (running & 0xFFFF) + tl.minimum(ties, room_for_ties) - 1
 
 
-@triton.jit(do_not_specialize=["row_stride", "column_stride", "chunks", "longest", "table_width"])
+@triton.jit(do_not_specialize=["row_stride", "column_stride", "chunks", "longest", "width", "table_width"])
 def hal_topk_transform_select(
     scores,  # Ordered keys, after the first round.
     positions,  # None in the first round.
     seq_lens,
     page_table,  # None before the last round.
+    starts,
     out,  # Keys, or slots in the last round.
     out_positions,
     row_stride,  # In vectors.
     column_stride,  # Unless there are vectors.
     chunks,
     longest,
+    width,
     table_width,
     K: tl.constexpr,
     K_POW2: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     ROUND: tl.constexpr,
+    IS_LAST: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -62,6 +66,10 @@ def hal_topk_transform_select(
     row, start = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks * BLOCK
     begin(PROLOGUE)
     length = tl.minimum(tl.maximum(tl.load(seq_lens + row), 0), longest)
+    first_column = 0
+    if starts is not None:
+        first_column = tl.minimum(tl.maximum(tl.load(starts + row), 0), width)
+        length = tl.minimum(length, width - first_column)
     for _ in tl.static_range(ROUND):
         length = length // CHUNK * K + tl.minimum(length % CHUNK, K)
     count = tl.minimum(length - start, BLOCK)
@@ -69,6 +77,8 @@ def hal_topk_transform_select(
     if count > 0:
         lanes = tl.arange(0, BLOCK)
         columns, is_owned = (start + lanes).to(tl.int64), lanes < count
+        if starts is not None and ROUND == 0:
+            columns += first_column
         at = row * row_stride * VECTOR + (columns * column_stride if VECTOR == 1 else columns)
         # A mask that ends between vectors would load word by word.
         is_loaded = lanes < tl.cdiv(count, VECTOR) * VECTOR
@@ -78,15 +88,19 @@ def hal_topk_transform_select(
             keys, chosen = tl.load(scores + at, is_loaded), tl.load(positions + at, is_loaded)
         is_kept, place = _best(tl.where(is_owned, keys, _LOWEST), is_owned, count, K)
         tl.store(out_positions + first_out + place, chosen, is_kept)
-        if page_table is None:
+        if not IS_LAST:
             tl.store(out + first_out + place, keys, is_kept)
-    if page_table is not None:
+    if IS_LAST:
         tl.debug_barrier()  # Mapping the K that were kept is cheaper than mapping the whole chunk under a mask.
         places = tl.arange(0, K_POW2)
         is_filled = places < tl.minimum(count, K)
         kept = tl.load(out_positions + first_out + places, is_filled, other=0, cache_modifier=".cg")
-        pages = tl.load(page_table + row * table_width + kept // PAGE_SIZE, is_filled)
-        tl.store(out + first_out + places, tl.where(is_filled, pages * PAGE_SIZE + kept % PAGE_SIZE, -1), places < K)
+        if page_table is None:
+            slots = first_column + kept
+        else:
+            pages = tl.load(page_table + row * table_width + kept // PAGE_SIZE, is_filled)
+            slots = pages * PAGE_SIZE + kept % PAGE_SIZE
+        tl.store(out + first_out + places, tl.where(is_filled, slots, -1), places < K)
         tl.store(out_positions + first_out + places, -1, (places < K) & ~is_filled)
 
 
@@ -97,12 +111,23 @@ class Tiling(NamedTuple):
     per_warp: int
 
 
-def launcher(target: Target, scores: Tensor, seq_lens: Tensor, page_table: Tensor, *, k: int, page_size: int) -> Run:
+def launcher(
+    target: Target,
+    scores: Tensor,
+    seq_lens: Tensor,
+    page_table: Tensor | None,
+    *,
+    k: int,
+    page_size: int,
+    starts: Tensor | None = None,
+) -> Run:
     tiling = target.tiling(Tiling(chunk=4096, last_block=4096, per_warp=512))
     chunk = max(tiling.chunk, 4 * ceil_pow2(k))
-    rows, longest = len(scores), min(scores.shape[1], page_table.shape[1] * page_size)
+    rows, longest = len(scores), longest_row(scores, page_table, page_size)
 
-    def launch_of(number: int, block: int, chunks: int, strides: tuple[int, ...], has_vectors: bool) -> Launch:
+    def launch_of(
+        number: int, is_last: bool, block: int, chunks: int, strides: tuple[int, ...], has_vectors: bool
+    ) -> Launch:
         vector = 4 if has_vectors else 1
         return Launch(
             hal_topk_transform_select,
@@ -112,11 +137,13 @@ def launcher(target: Target, scores: Tensor, seq_lens: Tensor, page_table: Tenso
             column_stride=strides[1],
             chunks=chunks,
             longest=longest,
-            table_width=page_table.shape[1],
+            width=scores.shape[1],
+            table_width=0 if page_table is None else page_table.shape[1],
             K=k,
             K_POW2=ceil_pow2(k),
             PAGE_SIZE=page_size,
             ROUND=number,
+            IS_LAST=is_last,
             CHUNK=chunk,
             BLOCK=block,
             VECTOR=vector,
@@ -126,27 +153,27 @@ def launcher(target: Target, scores: Tensor, seq_lens: Tensor, page_table: Tenso
     rounds: list[tuple[Launch, Run]] = []
     unbuilt: list[Launch] = []
     width, room, strides, is_last = longest, ceil_pow2(longest), scores.stride(), False
-    has_vectors = strides[1] == 1 and strides[0] % 4 == width % 4 == 0
+    has_vectors = starts is None and strides[1] == 1 and strides[0] % 4 == width % 4 == 0
     while not is_last:
         is_last = room <= max(tiling.last_block, chunk)
         block = max(ceil_pow2(room), 256) if is_last else chunk
         chunks = max(cdiv(width, block), 1)
-        launch = launch_of(len(rounds), block, chunks, strides, has_vectors)
+        launch = launch_of(len(rounds), is_last, block, chunks, strides, has_vectors)
         if has_vectors and not rounds:  # A warm-up at powers of two would never meet the scores that have none.
-            unbuilt.append(launch_of(0, block, chunks, strides, has_vectors=False))
+            unbuilt.append(launch_of(0, is_last, block, chunks, strides, has_vectors=False))
         width, room, strides, has_vectors = chunks * k, cdiv(room, block) * k, (chunks * k, 1), k % 4 == 0
         rounds.append((launch, allocator(scores.device, torch.int32, rows, width)))
     *earlier, (last, _) = rounds
 
-    def run(scores: Tensor, seq_lens: Tensor, page_table: Tensor, slots: Tensor, positions: Tensor) -> None:
+    def run(scores: Tensor, seq_lens: Tensor, page_table: Tensor | None, starts: Tensor | None, *out: Tensor) -> None:
         for launch in unbuilt:
-            launch.build(scores, None, seq_lens, None if earlier else page_table, slots, positions)
+            launch.build(scores, None, seq_lens, None if earlier else page_table, starts, *out)
         unbuilt.clear()
         survivors = None
         for launch, new_row in earlier:
             keys, kept = new_row(), new_row()
-            launch(scores, survivors, seq_lens, None, keys, kept)
+            launch(scores, survivors, seq_lens, None, starts, keys, kept)
             scores, survivors = keys, kept
-        last(scores, survivors, seq_lens, page_table, slots, positions)
+        last(scores, survivors, seq_lens, page_table, starts, *out)
 
     return run

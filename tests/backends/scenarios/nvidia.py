@@ -21,6 +21,7 @@ from tests.backends.scenarios.calls import (
 )
 
 UE8M0 = {"power_of_two": True, "b_scale.format": "nvidia.ue8m0"}
+PREFILL_LOGITS = "indexer_prefill_logits", {"M": 6, "heads": 32, "N": 150, "L": 70, "requests": 2, "ragged": True}
 ON_FLASH_MLA = [(MLA, "nvidia.flash_mla"), (PACKED, "nvidia.flash_mla"), (ONLY_COMPRESSED, "nvidia.flash_mla_bf16")]
 
 SCENARIOS = [
@@ -50,6 +51,7 @@ SCENARIOS = [
             (grouped(), "nvidia.deep_gemm_bf16"),
             (grouped(dtype="float8_e4m3fn"), "nvidia.deep_gemm_fp8"),
             (logits(), "nvidia.deep_gemm", "nvidia.deep_gemm_fp4_api"),
+            (PREFILL_LOGITS, "nvidia.deep_gemm", "nvidia.deep_gemm_fp4_api"),
             (PACKED, "nvidia.flash_mla"),
             (ONLY_COMPRESSED, "nvidia.flash_mla_bf16"),
         ],
@@ -83,6 +85,7 @@ SCENARIOS = [
             (block_gemm(power_of_two=True), "nvidia.deep_gemm"),
             (logits(), "nvidia.deep_gemm_fp4_api"),
             (topk(), "nvidia.flashinfer", "reference"),
+            (("topk_transform", {"M": 3, "L": 600, "paged": False}), "reference"),
         ],
         {"nvidia.flashinfer_sorted": "unsupported"},
     ),
@@ -90,7 +93,11 @@ SCENARIOS = [
         "nvidia:sm90",
         "newer DeepGEMM, broken sgl-kernel",
         ONLY_ADAPTERS | {"STANDIN_NEWER": "deep_gemm", "STANDIN_BROKEN": "sgl_kernel"},
-        [(logits(), "nvidia.deep_gemm_fp4_api"), (QUANT, "nvidia.flashinfer")],
+        [
+            (logits(), "nvidia.deep_gemm_fp4_api"),
+            (PREFILL_LOGITS, "nvidia.deep_gemm_fp4_api"),
+            (QUANT, "nvidia.flashinfer"),
+        ],
         {
             "nvidia.deep_gemm": "absent: deep_gemm has no fp8_paged_mqa_logits",
             "nvidia.sgl_kernel": "broken: importing sgl_kernel raised ImportError",
