@@ -1,6 +1,5 @@
-"""What the vendors' GEMM adapters share, and what our block-scaled kernels do."""
+"""What the vendors' GEMM adapters share."""
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +8,6 @@ from torch import Tensor
 
 import hal
 from backends.common.checks import has_dense_rows, require, within_int32
-from backends.common.launch import Run, Target
 
 # Tensor cores truncate as they accumulate. Past this K, one unsplit sum misses the op's 2e-5.
 _LONGEST_EXACT_K = 8192
@@ -66,13 +64,3 @@ def quantising_linear_takes(
         (weight.dtype == weight_dtype, f"a weight in {weight_dtype}"),
         within_int32(x),
     ) or block_sizes_take(column_multiple, len(x), weight, x.dtype)
-
-
-def as_one_group(launcher: Callable[..., Run]) -> Callable[..., Run]:
-    """The launcher of `gemm_fp8_block`, from one of `grouped_gemm` that also takes None for offsets."""
-
-    def dense(target: Target, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, **options: Any) -> Run:
-        run = launcher(target, a, b[None], None, **options)
-        return lambda a, a_scale, b, b_scale, out: run(a, b, None, a_scale, b_scale, out)
-
-    return dense

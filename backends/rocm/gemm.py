@@ -197,6 +197,7 @@ def _projection_takes(
     scale: Tensor,
     *,
     fp8_activations: bool,
+    **_: Any,
 ) -> str | None:
     return require(
         (fp8_activations, "fp8_activations=True"),

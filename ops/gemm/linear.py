@@ -26,10 +26,12 @@ def linear_fp8_reference(
     swiglu: bool = False,
     limit: float | None = None,
     fp8_activations: bool = False,
+    constant_weight: bool = False,
 ) -> Tensor:
     """x [M, K] @ (weight [N, K] times its scales).T, after `rms_norm` or `swiglu` if asked.
 
-    `fp8_activations` lets a kernel round the product's input to fp8, in groups of 128.
+    `fp8_activations` lets a kernel round the product's input to fp8, in groups of 128. `constant_weight` promises
+    that no launch still in flight writes `weight` or `scale`, so a kernel may read them early.
     """
     rows = _rows(x, norm_weight, eps, swiglu, limit)
     return fresh(rows @ scaled_weight(weight, scale, rows.dtype).T, x.dtype)
@@ -53,6 +55,11 @@ def check_weight(args: Arguments, weight: Tensor, scale: Tensor, *groups: str) -
     args.tensor("scale", scale, shape, SCALES, dtype_as="scale_dtype")
 
 
+def check_permissions(args: Arguments, fp8_activations: bool, constant_weight: bool, **_: Any) -> None:
+    args.flag("fp8_activations", fp8_activations)
+    args.flag("constant_weight", constant_weight)
+
+
 def _check(args: Arguments, x: Tensor, weight: Tensor, scale: Tensor, norm_weight: Any, **options: Any) -> None:
     swiglu, limit = options["swiglu"], options["limit"]
     args.tensor("x", x, ("M", ...), ACTIVATIONS, dtype_as="dtype")
@@ -68,7 +75,7 @@ def _check(args: Arguments, x: Tensor, weight: Tensor, scale: Tensor, norm_weigh
     if limit is not None and not swiglu:
         args.fail("limit", "None without swiglu=True", repr(limit))
     check_limit(args, limit)
-    args.flag("fp8_activations", options["fp8_activations"])
+    check_permissions(args, **options)
 
 
 def make_weight(make: Inputs, weight_dtype: str, scale_dtype: str, *shape: int) -> tuple[Tensor, Tensor]:
@@ -100,6 +107,7 @@ def linear_tolerance(call: Call) -> float:
 
 
 QUANTISING: Case = {"fp8_activations": True}
+AS_SERVED: Case = QUANTISING | {"constant_weight": True}
 _SMALL: Case = {"M": 3, "N": 128, "K": 256}
 _NORMED: Case = {"norm_dtype": "bfloat16"}
 _GATED: Case = {"swiglu": True, "limit": 3.0}
@@ -120,7 +128,7 @@ linear_fp8 = define_op(
     samples=[
         _SMALL,
         _SMALL | QUANTISING | _NORMED,
-        _SMALL | QUANTISING | _GATED,
+        _SMALL | AS_SERVED | _GATED,
         {"M": 6, "N": 512, "K": 4096, **QUANTISING},
         {"M": 1500, "N": 4096, "K": 7168, **QUANTISING},
     ],
@@ -130,14 +138,14 @@ linear_fp8 = define_op(
         {"M": 2, "N": 133, "K": 257, "dtype": "float32", "scale_dtype": "float32", "gap": 3, "eps": 0.5, **_NORMED},
         {"M": 5, "N": 64, "K": 200, "dtype": "float16", "weight_dtype": "float8_e4m3fnuz", **_GATED},
         {"M": 70, "N": 200, "K": 384, "dtype": "float16", "scale_dtype": "float32", "gap": 8, **QUANTISING},
-        {"M": 17, "N": 33000, "K": 1024, "gap": 512, "norm_dtype": "float32", **QUANTISING},
-        {"M": 30, "N": 5000, "K": 7168, **_GATED, **QUANTISING},
+        {"M": 17, "N": 33000, "K": 1024, "gap": 512, "norm_dtype": "float32", **AS_SERVED},
+        {"M": 30, "N": 5000, "K": 7168, **_GATED, **AS_SERVED},
         {"M": 9, "N": 4096, "K": 8192, **_NORMED, **QUANTISING},
         {"M": 300, "N": 4096, "K": 8192, **_NORMED},
     ],
     batch_dims=("M",),
     per_row=("x",),
     batch_invariant=_row_by_row,
-    benchmarks=[{"M": rows, **case, **QUANTISING} for rows in (1, 32, 8192) for case in _V4_FLASH],
+    benchmarks=[{"M": rows, **case, **AS_SERVED} for rows in (1, 32, 8192) for case in _V4_FLASH],
     as_stored=("weight",),
 )(linear_fp8_reference)

@@ -11,13 +11,20 @@ from hal.op.call import Call
 from hal.op.contract import Built
 from hal.op.inputs import Inputs
 from ops._common import ACTIVATIONS, define_op
-from ops.gemm.linear import QUANTISING, check_weight, linear_tolerance, make_weight
+from ops.gemm.linear import AS_SERVED, QUANTISING, check_permissions, check_weight, linear_tolerance, make_weight
 from ops.gemm.scales import each_row_times, scaled_weight
 from ops.rope import bytes_apart_from_table, check_positions, check_rotary, make_rotary, rotated
 
 
 def output_projection_reference(
-    o: Tensor, positions: Tensor, cos_sin: Tensor, weight: Weight, scale: SmallWeight, *, fp8_activations: bool = False
+    o: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    weight: Weight,
+    scale: SmallWeight,
+    *,
+    fp8_activations: bool = False,
+    constant_weight: bool = False,
 ) -> Tensor:
     """o [M, heads, D] rotated back, and then each of its G groups of heads times its weight [G, N, K]: [M, G, N]."""
     return _projected(o, positions, cos_sin, weight, scale, lambda rows, matrix: rows @ matrix.T)
@@ -30,7 +37,7 @@ def _projected(o: Tensor, positions: Tensor, cos_sin: Tensor, weight: Tensor, sc
 
 
 def _check(
-    args: Arguments, o: Tensor, positions: Tensor, cos_sin: Tensor, weight: Tensor, scale: Tensor, fp8_activations: bool
+    args: Arguments, o: Tensor, positions: Tensor, cos_sin: Tensor, weight: Tensor, scale: Tensor, **options: bool
 ) -> None:
     args.tensor("o", o, "M heads D", ACTIVATIONS, dtype_as="dtype")
     args.positive("o", "heads", "D")
@@ -40,7 +47,7 @@ def _check(
     if heads % groups or heads // groups * args.case["D"] != K:
         expected = f"shape [G, N, heads * D / G] with G dividing heads={heads}, and D={args.case['D']}"
         args.fail("weight", expected, f"shape {list(weight.shape)}")
-    args.flag("fp8_activations", fp8_activations)
+    check_permissions(args, **options)
 
 
 def _inputs(
@@ -86,13 +93,14 @@ output_projection = define_op(
         {"M": 2, "heads": 1, "D": 2, "G": 1, "N": 1, "R": 2, "max_positions": 1, "dtype": "float32"},
         _ODD | {"dtype": "float32", "scale_dtype": "float32", "weight_dtype": "float8_e4m3fnuz"},
         _ODD | {"M": 70, "heads": 4, "D": 192, "N": 200, "R": 192, "dtype": "float16", **QUANTISING},
-        {"M": 30, **QUANTISING},
+        {"M": 30, **AS_SERVED},
+        {"M": 100, "heads": 16, "G": 2, **AS_SERVED},
         {"M": 300},
     ],
     batch_dims=("M",),
     per_row=("o", "positions"),
-    batch_invariant=lambda fp8_activations, **tensors: _projected(**tensors, product=each_row_times),
+    batch_invariant=lambda fp8_activations, constant_weight, **tensors: _projected(**tensors, product=each_row_times),
     traffic=_traffic,
-    benchmarks=[{"M": rows, "max_positions": 16384, **QUANTISING} for rows in (1, 32, 4096)],
+    benchmarks=[{"M": rows, "max_positions": 16384, **AS_SERVED} for rows in (1, 32, 4096)],
     as_stored=("weight",),
 )(output_projection_reference)

@@ -10,6 +10,8 @@ def _preset(
     streams = tokens | {"H": hidden}
     mlp = (2 * expert_width, hidden), (hidden, expert_width)
     projections = (q_rank + 512, hidden), (heads * 512, q_rank), (hidden, o_groups * 1024), *mlp
+    served = tokens | {"fp8_activations": True, "constant_weight": True}
+    prologues = {}, {"norm_dtype": "bfloat16"}, {}, {}, {"swiglu": True, "limit": 10.0}
     router = tokens | {"E": experts, "scoring": "sqrt_softplus"}
     routed = streams | {"E": experts, "I": expert_width, "limit": 10.0, "fp8_activations": True, "has_addend": True}
     return {
@@ -18,6 +20,10 @@ def _preset(
         **dict.fromkeys(("indexer_cache_write", "sparse_cache_write"), (tokens,)),
         "swiglu": [{**routed_rows, "D": expert_width, "limit": 10.0}],
         "quant_fp8": [tokens | {"K": hidden}],
+        "rms_norm_quant": [streams],
+        "swiglu_quant": [{**routed_rows, "D": expert_width, "limit": 10.0}],
+        "linear_fp8": [served | {"N": N, "K": K} | first for (N, K), first in zip(projections, prologues, strict=True)],
+        "output_projection": [served | {"heads": heads, "G": o_groups}],
         "gemm_bf16_fp32": [tokens | {"N": N, "K": hidden} for N in (experts, 1024)],
         "gemm_fp8_block": [tokens | {"N": N, "K": K} for N, K in projections],
         "grouped_gemm": [{**routed_rows, "G": experts, "N": N, "K": K, "dtype": "float8_e4m3fn"} for N, K in mlp],

@@ -5,7 +5,7 @@ import torch
 
 import hal
 import ops
-from hal.backend.comparison import same_bits
+from hal.backend.comparison import error_of, same_bits
 from tests.support.helpers import each_kernel, run, sample
 from tests.support.values import FN, FNUZ, codes, from_each_kernel
 
@@ -55,3 +55,27 @@ def test_infinity_spoils_only_its_own_fp8_group(device, power_of_two):
     poisoned.values["x"][0, 130] = float("inf")
     for kernel in each_kernel(call):
         assert same_bits(*([result.view(3, -1)[::2] for result in run(one)] for one in (call, poisoned))), kernel
+
+
+def test_the_norm_is_of_the_row_and_the_scales_of_its_groups(tensor):
+    x, weight = tensor([[1, -1, 7, -7]]), tensor([2, 8, 1, 4])  # The mean square is 25.
+    for values, scales in from_each_kernel("rms_norm_quant", x, weight, eps=39.0, group_size=2, fp8_dtype=FN):
+        assert values.float().tolist() == [[112, -448, 112, -448]]
+        assert scales[0].tolist() == pytest.approx([1 / 448, 3.5 / 448])
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_swiglu_is_limited_and_then_quantised(tensor, separate):
+    gate, up = [50, 20, -200], [-90, 7, 1]  # silu(32) and silu(20) are those numbers in fp32.
+    arguments = (tensor([gate]), tensor([up])) if separate else (tensor([gate + up]),)
+    for values, scales in from_each_kernel("swiglu_quant", *arguments, limit=32.0, power_of_two=True, fp8_dtype=FN):
+        assert (values.float().tolist(), scales.tolist()) == ([[-256, 36, 0]], [[4]])  # 35 rounds to 36.
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_the_fused_ops_are_judged_on_values_and_on_scales(power_of_two):
+    call = sample("swiglu_quant", M=2, D=256, power_of_two=power_of_two)
+    values, scales = right = run(call)
+    halved, shifted = (values.float() / 2).to(values.dtype), values.roll(1, 1)
+    assert error_of(call, right, right) < 1e-5
+    assert min(error_of(call, wrong, right) for wrong in [(halved, 2 * scales), (shifted, scales)]) > 2e-2

@@ -16,6 +16,7 @@ INDEXED = [
     ("sparse_cache_write", {"M": 8, "slot_dtype": "int64"}),
     ("sparse_cache_write", {"M": 8, "packed": False}),
     ("indexer_cache_write", {"M": 8}),
+    ("output_projection", {"M": 8, "heads": 1, "D": 128, "G": 1, "N": 8, "fp8_activations": True}),
     ("rope", {"M": 8, "heads": 1}),
     ("qkv_prepare", {"M": 8, "heads": 1}),
     ("indexer_query", {"M": 8, "heads": 1}),

@@ -7,7 +7,7 @@ from torch import Tensor
 import hal
 from backends.common.checks import has_aligned_rows, require
 from backends.common.launch import ceil_pow2
-from backends.nvidia.gemm import libraries  # noqa: F401
+from backends.nvidia.gemm import libraries, linear  # noqa: F401
 from backends.nvidia.moe import grouped_takes
 from backends.nvidia.runtime import CUDA_PRIORITY, PDL_PRIORITY, declare_cuda, declare_with_pdl
 from backends.portable import gemm as portable
@@ -40,6 +40,17 @@ def _thin_bf16_priority(platform: hal.Platform, a: Tensor, b: Tensor, **_: Any) 
     return CUDA_PRIORITY if is_thin and is_suited else 40
 
 
+def _cluster_bf16_takes(platform: hal.Platform, a: Tensor, b: Tensor, **_: Any) -> str | None:
+    return require(
+        (b.numel() and len(b) % 4 == 0 and b.shape[1] % 8 == 0, "rows of whole 16 bytes in b and the result"),
+        (has_aligned_rows(b, 1) and b.stride(0), "rows of b that are dense and 16-byte aligned"),
+    )
+
+
+def _cluster_bf16_priority(platform: hal.Platform, a: Tensor, b: Tensor, **_: Any) -> int:
+    return CUDA_PRIORITY - 10 if len(a) <= _BF16_LEADS_UP_TO else 60
+
+
 def _triton_fp8_priority(platform: hal.Platform, a: Tensor, *_: Tensor, **__: Any) -> int:
     return PDL_PRIORITY if len(a) <= _TRITON_FP8_LEADS_UP_TO else 45
 
@@ -63,10 +74,20 @@ declare_cuda(
     strided={"b"},
 )
 declare_cuda(
+    "gemm_bf16_fp32",
+    f"{__name__}.cluster_gemm:bf16_launcher",
+    name="cuda_cluster",
+    accepts=_cluster_bf16_takes,
+    priority=_cluster_bf16_priority,
+    strided={"b"},
+    adapts_to_batch=True,
+)
+declare_cuda(
     "gemm_fp8_block",
-    f"{__name__}.thin_fp8:launcher",
+    f"{__name__}.cluster_gemm:fp8_launcher",
     accepts=_fp8_takes,
     priority=_fp8_priority,
+    extras={"e8m0"},
     strided={"b"},
     adapts_to_batch=True,
     tactics={f"{h}x{w}": {"rows": h, "columns": w, "splits": 1} for h, w in ((64, 64), (128, 128), (128, 256))},

@@ -96,6 +96,12 @@ def deep_gemm(
     lib.gemm((a, a_scale), (b, scales_for_gemm(b_scale)), out)
 
 
+def _turned_priority(platform: hal.Platform, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, **_: Any) -> int:
+    """On Blackwell, DeepGEMM packs the scales in a launch of its own anyway."""
+    is_needed = torch.float32 != a_scale.dtype or torch.float32 != b_scale.dtype
+    return 105 if is_needed or (platform.arch == "sm90" and not _is_by_columns(a_scale)) else 85
+
+
 declare_launcher(
     backend,
     "gemm_fp8_block",
@@ -104,8 +110,9 @@ declare_launcher(
     needs={**_DEEP_GEMM_NEEDS, "triton": "triton", **PDL_HOOKS},
     accepts=_deep_gemm_takes,
     determinism="run",
-    archs=HOPPER,
-    priority=lambda platform, a, a_scale, *_, **__: 85 if _is_by_columns(a_scale) else 105,
+    archs=HOPPER_ON,
+    extras={"e8m0"},
+    priority=_turned_priority,
     writes_out=True,
 )
 

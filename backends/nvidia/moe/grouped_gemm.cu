@@ -3,7 +3,8 @@
 // A block stays on its SM and takes tiles of 128 rows by 256 columns. One warp finds them and feeds a pipeline in
 // shared memory. Two warpgroups multiply 128 columns each, by one or by both halves of the rows.
 //
-// Defined by the caller: N, K_BYTES, IS_SCALED (fp8 with block scales), IS_FP16, MOST_GROUPS and SHARED_BYTES.
+// Defined by the caller: N, K_BYTES, IS_SCALED (fp8 with block scales), IS_FP16, MOST_GROUPS, SHARED_BYTES,
+// and STRETCHES: a row of `a` has so many of K, and each has its share of the N columns.
 
 #define WGMMA_N 128
 #include "wgmma.cuh"
@@ -64,7 +65,7 @@ __device__ void produce(SharedStorage& shared, const TensorMap& a, const TensorM
   const int lane = threadIdx.x % 32;
   PipelineState<STAGES> pipeline;
   for_each_tile_of_this_block(shared.offsets, groups, taken, [&](const Tile& tile) {
-    const int halves = tile.rows > HALF_ROWS ? 2 : 1;
+    const int halves = tile.rows > HALF_ROWS ? 2 : 1, a_first = tile.first_column / (N / STRETCHES) * STEPS;
 #pragma unroll 1
     for (int step = 0; step < STEPS; ++step, pipeline.advance()) {
       Mbarrier& full_barrier = shared.full_barriers[pipeline.stage];
@@ -74,14 +75,15 @@ __device__ void produce(SharedStorage& shared, const TensorMap& a, const TensorM
         full_barrier.arrive_expect_tx(sizeof(shared.b[0]) + halves * sizeof(shared.a[0][0]));
         tma_load(shared.b[pipeline.stage], b, step, tile.first_column, tile.group, full_barrier);
         for (int half = 0; half < halves; ++half)
-          tma_load(shared.a[pipeline.stage][half], a, step, tile.first_row + half * HALF_ROWS, 0, full_barrier);
+          tma_load(shared.a[pipeline.stage][half], a, a_first + step, tile.first_row + half * HALF_ROWS, 0,
+                   full_barrier);
       }
       if (has_scales(pipeline.stage)) {
 #pragma unroll
         for (int above = 0; above < TILE_ROWS; above += 32)
           if (const int row = above + lane; row < tile.rows)
             copy_scales(shared.a_scales[pipeline.parity][row].at + pipeline.stage,
-                        a_scale + ((long long)tile.first_row + row) * STEPS + step);
+                        a_scale + ((long long)tile.first_row + row) * (STRETCHES * STEPS) + a_first + step);
         const long long block =
             (long long)tile.group * SCALE_ROWS + min(tile.first_column / 128 + lane, SCALE_ROWS - 1);
         if (lane < 2)

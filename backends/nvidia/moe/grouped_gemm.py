@@ -24,6 +24,7 @@ def launcher(target: Target, a: Tensor, b: Tensor, offsets: Tensor | None, *, ou
         a.device,
         N=columns,
         K_BYTES=K * a.element_size(),
+        STRETCHES=a.shape[1] // K,
         IS_SCALED=a.element_size() == 1,
         IS_FP16=result_dtype(a, out_dtype) == torch.float16,
         MOST_GROUPS=_MOST_GROUPS,

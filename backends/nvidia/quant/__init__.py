@@ -1,4 +1,4 @@
-"""The quantiser: our kernel with PDL, FlashInfer's and sgl-kernel's."""
+"""The quantisers: our kernels with PDL, FlashInfer's and sgl-kernel's."""
 
 import functools
 from types import SimpleNamespace
@@ -17,6 +17,8 @@ from backends.portable import quant as portable
 from ops.quant import FLOOR
 
 declare_with_pdl(portable.QUANT_FP8)
+declare_with_pdl(portable.RMS_NORM_QUANT)
+declare_with_pdl(portable.SWIGLU_QUANT)
 
 
 @backend.kernel(

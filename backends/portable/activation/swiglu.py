@@ -15,6 +15,17 @@ from ops.activation import halves
 _BLOCK = 1024
 
 
+@triton.jit
+def gated(gate, other, limit):
+    """In fp32. `limit` may be None."""
+    gate, other = gate.to(tl.float32), other.to(tl.float32)
+    if limit is not None:
+        gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
+        other = tl.minimum(other, limit, propagate_nan=tl.PropagateNan.ALL)
+        other = tl.maximum(other, -limit, propagate_nan=tl.PropagateNan.ALL)
+    return tl.fdiv(gate, 1 + tl.exp(-gate)) * other
+
+
 @triton.jit(do_not_specialize=unspecialised("x", "up"))
 def hal_swiglu(
     x,
@@ -40,12 +51,7 @@ def hal_swiglu(
     gates = x + row_starts(rows, x_stride, x_run, x_jump, UNIT) + columns
     others = gates + D if up is None else up + row_starts(rows, up_stride, up_run, up_jump, UNIT) + columns
     begin(PROLOGUE)
-    gate, other = tl.load(gates, mask).to(tl.float32), tl.load(others, mask).to(tl.float32)
-    if limit is not None:
-        gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
-        other = tl.minimum(other, limit, propagate_nan=tl.PropagateNan.ALL)
-        other = tl.maximum(other, -limit, propagate_nan=tl.PropagateNan.ALL)
-    product = tl.fdiv(gate, 1 + tl.exp(-gate)) * other
+    product = gated(tl.load(gates, mask), tl.load(others, mask), limit)
     tl.store(out + rows.to(tl.int64) * D + columns, rounded(product, out.dtype.element_ty), mask)
 
 

@@ -1,6 +1,6 @@
 """`quant_fp8`: a program takes a run of groups, across the ends of rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,6 +14,27 @@ from backends.portable.runtime.launch import Launch
 from backends.portable.runtime.rows import Rows, row_starts, unit_of, unspecialised
 
 _FILLS_THE_GPU = 2**21  # Values, from `hal bench quant_fp8`.
+
+
+@triton.jit
+def groups_of_program(M, K: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr):
+    """Rows [GROUPS], and columns and a mask [GROUPS, BLOCK]."""
+    IN_A_ROW: tl.constexpr = (K + GROUP - 1) // GROUP
+    first = tl.program_id(0).to(tl.int64) * GROUPS
+    onward = (first % IN_A_ROW).to(tl.int32) + tl.arange(0, GROUPS)  # Keeps the 64-bit division to one a program.
+    rows, places = (first // IN_A_ROW).to(tl.int32) + onward // IN_A_ROW, tl.arange(0, BLOCK)[None, :]
+    columns = (onward % IN_A_ROW * GROUP)[:, None] + places
+    return rows, columns, (rows < M)[:, None] & (places < GROUP) & ((columns < K) | (K % GROUP == 0))
+
+
+@triton.jit
+def store_groups(
+    groups, values, scales, rows, columns, mask, M, K: tl.constexpr, ENCODING: tl.constexpr, POWER_OF_TWO: tl.constexpr
+):
+    GROUPS: tl.constexpr = groups.shape[0]
+    stored, scale = fp8.quantised(groups, ENCODING, POWER_OF_TWO)
+    tl.store(values + rows.to(tl.int64)[:, None] * K + columns, stored, mask)
+    tl.store(scales + tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS), scale, rows < M)
 
 
 @triton.jit(do_not_specialize=unspecialised("x"))
@@ -34,17 +55,10 @@ def hal_quant_fp8(
     BLOCK: tl.constexpr,
     PROLOGUE: tl.constexpr,
 ):
-    IN_A_ROW: tl.constexpr = (K + GROUP - 1) // GROUP
-    first = tl.program_id(0).to(tl.int64) * GROUPS
-    onward = (first % IN_A_ROW).to(tl.int32) + tl.arange(0, GROUPS)  # Keeps the 64-bit division to one a program.
-    rows, places = (first // IN_A_ROW).to(tl.int32) + onward // IN_A_ROW, tl.arange(0, BLOCK)[None, :]
-    columns = (onward % IN_A_ROW * GROUP)[:, None] + places
-    mask = (rows < M)[:, None] & (places < GROUP) & ((columns < K) | (K % GROUP == 0))
+    rows, columns, mask = groups_of_program(M, K, GROUP, GROUPS, BLOCK)
     begin(PROLOGUE)
     groups = tl.load(x + row_starts(rows, x_stride, x_run, x_jump, UNIT)[:, None] + columns, mask, other=0.0)
-    stored, scale = fp8.quantised(groups.to(tl.float32), ENCODING, POWER_OF_TWO)
-    tl.store(values + rows.to(tl.int64)[:, None] * K + columns, stored, mask)
-    tl.store(scales + first + tl.arange(0, GROUPS), scale, rows < M)
+    store_groups(groups.to(tl.float32), values, scales, rows, columns, mask, M, K, ENCODING, POWER_OF_TWO)
 
 
 class Tiling(NamedTuple):
@@ -52,28 +66,35 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def launcher(target: Target, x: Tensor, *, group_size: int, power_of_two: bool, fp8_dtype: torch.dtype | None) -> Run:
-    width, unit, dtype = x.shape[-1], unit_of(x), fp8_dtype or target.platform.fp8_dtype
-    count, group_size, x_rows = x.numel() // width, min(group_size, width), Rows.of(x, unit)
-    block, in_a_row = ceil_pow2(group_size), cdiv(width, group_size)
+def group_arguments(
+    target: Target, like: Tensor, *, group_size: int, power_of_two: bool, fp8_dtype: torch.dtype | None
+) -> dict[str, Any]:
+    """For a kernel that quantises rows like these."""
+    width, group_size = like.shape[-1], min(group_size, like.shape[-1])
+    return {
+        "M": like.numel() // width,
+        "K": width,
+        "GROUP": group_size,
+        "UNIT": unit_of(like),
+        "ENCODING": fp8.encoding(fp8_dtype or target.platform.fp8_dtype, target.platform),
+        "POWER_OF_TWO": power_of_two,
+        "BLOCK": ceil_pow2(group_size),
+    }
+
+
+def over_groups(kernel: object, target: Target, like: Tensor, options: dict[str, Any], **more: Any) -> Launch:
+    """For a kernel that calls `groups_of_program`."""
+    arguments = group_arguments(target, like, **options)
+    block, count = arguments["BLOCK"], arguments["M"] * cdiv(arguments["K"], arguments["GROUP"])
     # A maximum has no order, so the tiling may follow the batch.
     tiling = target.tiling(
-        Tiling(values=4096 if x.numel() > _FILLS_THE_GPU else 1024, warps=clamp(block // 1024, 4, 16))
+        Tiling(values=4096 if like.numel() > _FILLS_THE_GPU else 1024, warps=clamp(block // 1024, 4, 16))
     )
     groups = max(tiling.values // block, 1)
-    launch = Launch(
-        hal_quant_fp8,
-        target,
-        cdiv(count * in_a_row, groups),
-        M=count,
-        **x_rows.arguments("x"),
-        K=width,
-        GROUP=group_size,
-        UNIT=unit,
-        ENCODING=fp8.encoding(dtype, target.platform),
-        POWER_OF_TWO=power_of_two,
-        GROUPS=groups,
-        BLOCK=block,
-        num_warps=tiling.warps,
-    )
+    return Launch(kernel, target, cdiv(count, groups), **arguments, **more, GROUPS=groups, num_warps=tiling.warps)
+
+
+def launcher(target: Target, x: Tensor, **options: Any) -> Run:
+    x_rows = Rows.of(x, unit_of(x))
+    launch = over_groups(hal_quant_fp8, target, x, options, **x_rows.arguments("x"))
     return (lambda x, *results: launch(x_rows.readable(x), *results)) if x_rows.needs_copy else launch

@@ -60,6 +60,16 @@ def operand(pointers, mask, ENCODING: tl.constexpr):
 
 
 @triton.jit
+def block_scale(stored):
+    """In fp32, from that or from the byte of an e8m0."""
+    if stored.dtype == tl.uint8:  # The bit below the exponent makes 2^-127 of 0, and NaN of 255.
+        below = tl.where((stored == 0) | (stored == 255), 1 << 22, 0)
+        return (stored.to(tl.int32) << 23 | below).to(tl.float32, bitcast=True)
+    else:
+        return stored
+
+
+@triton.jit
 def typed(pointer, dtype: tl.constexpr):
     return pointer if dtype is None else pointer.to(tl.pointer_type(dtype))
 

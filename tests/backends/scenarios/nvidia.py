@@ -4,6 +4,7 @@ from tests.backends.scenarios.calls import (
     ADD_NORM,
     CAPPED_MLA,
     CLAMPED_SWIGLU,
+    GATED,
     GEMM,
     MLA,
     NORM,
@@ -15,11 +16,18 @@ from tests.backends.scenarios.calls import (
     SWIGLU,
     block_gemm,
     grouped,
+    linear,
     logits,
     mhc,
     topk,
 )
 
+PROJECTION = (
+    "output_projection",
+    {"M": 3, "heads": 2, "D": 128, "G": 2, "N": 128, "fp8_activations": True},
+    {"o": "as built"},
+)
+E8M0 = {"b_scale_dtype": "float8_e8m0fnu"}
 UE8M0 = {"power_of_two": True, "b_scale.format": "nvidia.ue8m0"}
 PREFILL_LOGITS = "indexer_prefill_logits", {"M": 6, "heads": 32, "N": 150, "L": 70, "requests": 2, "ragged": True}
 ON_FLASH_MLA = [(MLA, "nvidia.flash_mla"), (PACKED, "nvidia.flash_mla"), (ONLY_COMPRESSED, "nvidia.flash_mla_bf16")]
@@ -48,6 +56,9 @@ SCENARIOS = [
             (CLAMPED_SWIGLU, "reference"),
             (QUANT, "nvidia.sgl_kernel", "nvidia.flashinfer"),
             (block_gemm(), "nvidia.deep_gemm_turned", "nvidia.deep_gemm", "nvidia.flashinfer"),
+            (block_gemm(a_scale_dtype="float8_e8m0fnu", **E8M0), "nvidia.deep_gemm_turned", "reference"),
+            (linear(**GATED), "nvidia.deep_gemm"),
+            (PROJECTION, "nvidia.deep_gemm"),
             (grouped(), "nvidia.deep_gemm_bf16"),
             (grouped(dtype="float8_e4m3fn"), "nvidia.deep_gemm_fp8"),
             (logits(), "nvidia.deep_gemm", "nvidia.deep_gemm_fp4_api"),
@@ -66,6 +77,9 @@ SCENARIOS = [
             (block_gemm(M=4, out_dtype="float16"), "nvidia.flashinfer_groupwise"),
             (block_gemm(power_of_two=True), "nvidia.deep_gemm", "nvidia.flashinfer_groupwise"),
             (block_gemm(N=192), "reference"),
+            (block_gemm(power_of_two=True, **E8M0), "nvidia.deep_gemm_turned", "reference"),
+            (linear(), "nvidia.deep_gemm"),
+            (linear(scale_dtype="float32"), "reference"),
             (block_gemm(K=640, **UE8M0), "nvidia.deep_gemm_packed", "reference"),
             (grouped(dtype="float8_e4m3fn", N=256, K=640, **UE8M0), "nvidia.deep_gemm_fp8_packed", "reference"),
             (logits(), "nvidia.flashinfer", "reference"),

@@ -96,6 +96,19 @@ def fp8_gemm_nt(a, b, d, c=None, recipe=None, recipe_a=None, recipe_b=None, comp
 
 
 @library.function
+def fp8_einsum(expr, a, b, d, c=None, recipe=(1, 128, 128)):
+    require(expr == "bhr,hdr->bhd" and c is None, "the stand-in has one expression", NotImplementedError)
+    require(tuple(recipe) == (1, 128, 128), "the stand-in has the default recipe", NotImplementedError)
+    (a, a_scale), (b, b_scale) = a, b
+    require(a.dim() == a_scale.dim() == b.dim() == b_scale.dim() == d.dim() == 3, "every tensor must be 3-D")
+    require(a.shape[1] == a_scale.shape[1] == len(b) == len(b_scale) == d.shape[1], "the batch sizes must agree")
+    require_contiguous(sfb=b_scale)
+    for h in range(len(b)):
+        checked = _checked_b_scale(a[:, h], a_scale[:, h], b[h], b_scale[h], d[:, h], (None, None, None))
+        d[:, h] = block_gemm.product(a[:, h], a_scale[:, h], b[h], checked)
+
+
+@library.function
 def get_mk_alignment_for_contiguous_layout():
     return _ALIGNMENT
 

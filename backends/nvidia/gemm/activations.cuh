@@ -1,0 +1,161 @@
+// The input of a linear layer: normed, gated or rotated back, and quantised in groups of 128 by teams of 8 lanes.
+// Every rounding is spelt out, so that all kernels which include this get the same bits.
+//
+// Defined by the caller: K, IS_FP16, GAIN_BITS (0 without a norm) and IS_GAIN_FP16, IS_GATED,
+// ROTARY (0 without a rotation), HEAD_DIM and POSITION_BITS.
+
+#pragma once
+#include "softmax.cuh"
+
+constexpr int GROUP = 128, TEAM = 8, ALL_STEPS = K / GROUP;
+constexpr float LARGEST_FP8 = 448.f, LEAST_AMAX = 1e-30f;
+
+template <bool IS_F16>
+__device__ inline float2 widened(unsigned pair) {
+  float2 both = {low(pair), high(pair)};
+  if (IS_F16)
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+        : "=f"(both.x), "=f"(both.y)
+        : "r"(pair));
+  return both;
+}
+
+// Unlike fminf and fmaxf, these keep a NaN.
+__device__ inline float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+__device__ inline float within(float value, float limit) {
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+__device__ inline unsigned as_fp8(const float* four, float factor) {
+  unsigned bytes;
+  asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
+      " mov.b32 %0, {a, b}; }"
+      : "=r"(bytes)
+      : "f"(four[0] * factor), "f"(four[1] * factor), "f"(four[2] * factor), "f"(four[3] * factor));
+  return bytes;
+}
+
+// A lane has 8 values in each half of its group.
+struct Loaded {
+  Uint4 values[2], up[IS_GATED ? 2 : 1];
+  long long position;
+};
+
+struct Quantised {
+  uint2 bytes[2];
+  float scale, squares;  // Of the whole group. The scale still lacks the norm's factor.
+};
+
+struct Activations {
+  const Half* x;
+  const void* table;  // The norm's weight, or cos_sin.
+  const void* positions;
+  long long row_stride;
+  float number;  // The norm's eps, or SwiGLU's limit.
+  int last_position;
+
+  static __device__ int column(int step, int half) { return step * GROUP + half * GROUP / 2 + threadIdx.x % TEAM * 8; }
+
+  __device__ Loaded load(int row, int step) const {
+    Loaded loaded;
+    if (ROTARY) loaded.position = POSITION_BITS == 64 ? ((const long long*)positions)[row] : ((const int*)positions)[row];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Half* first = x + row * row_stride + column(step, half);
+      loaded.values[half] = *(const Uint4*)first;
+      if (IS_GATED) loaded.up[half] = *(const Uint4*)(first + K);
+    }
+    return loaded;
+  }
+
+  __device__ void apply_gain(float* values, int first) const {
+    if (GAIN_BITS == 32) {
+#pragma unroll
+      for (int i = 0; i < 8; i += 4) {
+        const Float4 gain = *(const Float4*)((const float*)table + first + i);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) values[i + j] = __fmul_rn(values[i + j], gain.at[j]);
+      }
+    } else {
+      const Uint4 pairs = *(const Uint4*)((const Half*)table + first);
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        const float2 gain = widened<IS_GAIN_FP16>(pairs.pair[i / 2]);
+        values[i] = __fmul_rn(values[i], gain.x), values[i + 1] = __fmul_rn(values[i + 1], gain.y);
+      }
+    }
+  }
+
+  __device__ void apply_gate(float* values, const Uint4& up) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 others = widened<IS_FP16>(up.pair[i / 2]);
+      const float gate = at_most(values[i], number), other = within(i % 2 ? others.y : others.x, number);
+      const float sigmoid = reciprocal(__fadd_rn(1.f, exp2_approx(gate * -LOG2_E)));
+      values[i] = __fmul_rn(__fmul_rn(gate, sigmoid), other);
+    }
+  }
+
+  __device__ void rotate_back(float* values, int first, long long position) const {
+    const int channel = (unsigned)first % HEAD_DIM - (HEAD_DIM - ROTARY);
+    if (channel < 0) return;
+    const float* angles = (const float*)table + min(max(position, 0ll), (long long)last_position) * ROTARY + channel / 2;
+    const Float4 cos = *(const Float4*)angles, sin = *(const Float4*)(angles + ROTARY / 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float a = values[2 * i], b = values[2 * i + 1];
+      values[2 * i] = fmaf(a, cos.at[i], __fmul_rn(b, sin.at[i]));
+      values[2 * i + 1] = fmaf(b, cos.at[i], -__fmul_rn(a, sin.at[i]));
+    }
+  }
+
+  // The whole warp must call it.
+  __device__ Quantised quantised(const Loaded& loaded, int step) const {
+    float values[16], amax = LEAST_AMAX, squares = 0.f;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* own = values + 8 * half;
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        const float2 both = widened<IS_FP16>(loaded.values[half].pair[i / 2]);
+        own[i] = both.x, own[i + 1] = both.y, squares = fmaf(both.y, both.y, fmaf(both.x, both.x, squares));
+      }
+      if (GAIN_BITS) apply_gain(own, column(step, half));
+      if (IS_GATED) apply_gate(own, loaded.up[half]);
+      if (ROTARY) rotate_back(own, column(step, half), loaded.position);
+    }
+    if (GAIN_BITS || IS_GATED || ROTARY) {
+#pragma unroll
+      for (int i = 0; i < 16; i += 2) amax = fmaxf(amax, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
+    } else {  // Two at a time.
+      unsigned pair = loaded.values[0].pair[0];
+#pragma unroll
+      for (int i = 1; i < 8; ++i)
+        asm("max.xorsign.abs." HALF_TYPE "x2 %0, %0, %1;" : "+r"(pair) : "r"(loaded.values[i / 4].pair[i % 4]));
+      const float2 both = widened<IS_FP16>(pair);
+      amax = fmaxf(amax, fmaxf(fabsf(both.x), fabsf(both.y)));
+    }
+#pragma unroll
+    for (int distance = 1; distance < TEAM; distance *= 2) {
+      amax = fmaxf(amax, __shfl_xor_sync(ALL_LANES, amax, distance));
+      if (GAIN_BITS) squares += __shfl_xor_sync(ALL_LANES, squares, distance);
+    }
+    const float scale = __fmul_rn(amax, 1 / LARGEST_FP8), inverse = reciprocal(scale);
+    return {{{as_fp8(values, inverse), as_fp8(values + 4, inverse)},
+             {as_fp8(values + 8, inverse), as_fp8(values + 12, inverse)}},
+            scale,
+            squares};
+  }
+
+  // From the squares of each of a row's groups.
+  __device__ float norm_factor(const float* squares) const {
+    float sum = 0.f;
+#pragma unroll 8
+    for (int step = 0; step < ALL_STEPS; ++step) sum += squares[step];
+    return rsqrtf(fmaf(sum, 1.f / K, number));
+  }
+};
