@@ -19,6 +19,7 @@ from backends.portable.moe.product import (
     Method,
     Tiling,
     arguments,
+    fp8_product,
     method_for,
     prefetch,
     product,
@@ -112,10 +113,15 @@ def hal_fused_moe_gemm(
         return
 
     rows = (pairs // PAIRS_A_ROW).to(tl.int64)
-    result = product(
-        *(a, a_scale, rows, is_pair, w_rows, w_scale, w_k_stride, expert, columns, is_column, tl.cdiv(K, BLOCK_K)),
-        N, K, A_WIDTH, METHOD, RUN, HAS_BF16_MULTIPLY, A_ENCODING, W_ENCODING, MMA_TYPE, BLOCK_K, STAGES,
-    )  # fmt: skip
+    if MMA_TYPE is None:
+        result = product(
+            a, a_scale, rows, is_pair, w_rows, w_scale, w_k_stride, expert, columns, is_column, tl.cdiv(K, BLOCK_K),
+            N, K, A_WIDTH, METHOD, RUN, HAS_BF16_MULTIPLY, A_ENCODING, W_ENCODING, BLOCK_K, STAGES,
+        )  # fmt: skip
+    else:
+        TO_UP: tl.constexpr = 0 if limit is None else N // 256 * (K // 128)
+        scale_row = w_scale + (expert * (N // 128) + first_column // 128) * (K // 128)
+        result = fp8_product(a, a_scale, rows, is_pair, w_rows, scale_row, (lanes & 8) > 0, K, TO_UP, MMA_TYPE, STAGES)
     if limit is not None:
         gate, up = result.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(0, 2, 3, 1).split()
         gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
@@ -172,6 +178,7 @@ def _gemm(
         OUT_WIDTH=out_width,
         PREFETCHED=min(tiling.prefetched, ceil_pow2(row_bytes)) if w.stride(2) == 1 and row_bytes > 128 else 0,
         ROW_BYTES=row_bytes,
+        MMA_TYPE=fp8.mma_type(target.platform, a_dtype, w.dtype),
         **arguments(target, tiling, a_dtype, w),
         **more,
     )
@@ -201,6 +208,8 @@ def launcher(target: Target, x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor
     elif (
         options["fp8_activations"]
         and fp8.mma_type(target.platform, w13.dtype)
+        and hidden % BLOCK == width % BLOCK == 0
+        and w13.stride(2) == w2.stride(2) == 1
         and (tiling.block_m >= QUANTISES_FROM and not target.invariant)
     ):
         a_dtype = w13.dtype

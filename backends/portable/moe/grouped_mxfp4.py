@@ -37,7 +37,6 @@ def hal_grouped_gemm_mxfp4(
     HAS_BF16_MULTIPLY: tl.constexpr,
     A_ENCODING: tl.constexpr,
     W_ENCODING: tl.constexpr,
-    MMA_TYPE: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -57,7 +56,7 @@ def hal_grouped_gemm_mxfp4(
     steps = tl.where((group >= 0) & (group < G), tl.cdiv(K, BLOCK_K), 0)
     result = product(
         a, a_scale, rows, is_row, w_rows, w_scale, w_k_stride, expert, columns, is_column, steps,
-        N, K, A_WIDTH, METHOD, RUN, HAS_BF16_MULTIPLY, A_ENCODING, W_ENCODING, MMA_TYPE, BLOCK_K, STAGES,
+        N, K, A_WIDTH, METHOD, RUN, HAS_BF16_MULTIPLY, A_ENCODING, W_ENCODING, BLOCK_K, STAGES,
     )  # fmt: skip
     at = rows[:, None] * N + columns[None, :]
     tl.store(out + at, rounded(result, out.dtype.element_ty).T, is_row[:, None] & is_column[None, :])

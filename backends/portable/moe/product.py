@@ -67,14 +67,13 @@ def product(
     HAS_BF16_MULTIPLY: tl.constexpr,
     A_ENCODING: tl.constexpr,
     W_ENCODING: tl.constexpr,
-    MMA_TYPE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ):
     """fp32 [columns, rows]. `w_rows` points to the start of each column's row of the weight."""
     SCALED: tl.constexpr = 128 if METHOD == _FP8 else 32
     SCALES: tl.constexpr = (K + SCALED - 1) // SCALED
-    a_rows, accumulator = fp8.typed(a, MMA_TYPE) + rows * A_WIDTH, tl.zeros((columns.numel, rows.numel), tl.float32)
+    a_rows, accumulator = a + rows * A_WIDTH, tl.zeros((columns.numel, rows.numel), tl.float32)
     if METHOD == _FP8:
         scale_rows = w_scale + (expert * tl.cdiv(N, 128) + columns // 128) * SCALES
     elif METHOD != _PLAIN:
@@ -102,18 +101,49 @@ def product(
                 packed = _tile(w_rows, is_column, step, K // 2, BLOCK_K // 2, w_k_stride)
                 left = mxfp4.value_of(tl.interleave(packed, packed >> 4), right.dtype)
             else:
-                left = _tile(fp8.typed(w_rows, MMA_TYPE), is_column, step, K, BLOCK_K, w_k_stride)
-                if MMA_TYPE is None:
-                    left = fp8.decoded(left, W_ENCODING, tl.float16)
-                    left = left if right.dtype == tl.float16 else fp8.exactly(left.to(tl.float32), right.dtype)
+                left = fp8.decoded(_tile(w_rows, is_column, step, K, BLOCK_K, w_k_stride), W_ENCODING, tl.float16)
+                left = left if right.dtype == tl.float16 else fp8.exactly(left.to(tl.float32), right.dtype)
             scales = mxfp4.factor(next_scales)[:, None]
             next_scales = tl.load(scale_rows + tl.minimum((step + 1) * BLOCK_K // SCALED, SCALES - 1), is_column, 0)
             if a_scale is not None:
                 at = rows * tl.cdiv(K, 128) + step * BLOCK_K // 128
                 scales *= mxfp4.factor(tl.load(a_scale + at, is_row, other=0))[None, :]
-            part = dot(left, tl.trans(right), tl.zeros_like(accumulator), "ieee" if MMA_TYPE is None else None)
+            part = dot(left, tl.trans(right), tl.zeros_like(accumulator), "ieee")
             accumulator = tl.fma(part, scales, accumulator)
     return accumulator
+
+
+@triton.jit
+def fp8_product(
+    a,
+    a_scale,
+    rows,
+    is_row,
+    w_rows,
+    scale_row,
+    is_second,
+    K: tl.constexpr,
+    SECOND: tl.constexpr,
+    MMA_TYPE: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """The same on fp8 tensor cores, for whole blocks. The scales of columns that are `is_second` lie SECOND further."""
+    SWAPS: tl.constexpr = rows.numel < 64  # Otherwise a thread has few rows, and so few scales.
+    a_rows, is_column = fp8.typed(a, MMA_TYPE) + rows * K, tl.full(w_rows.shape, True, tl.int1)
+    accumulator = tl.zeros((w_rows.numel, rows.numel) if SWAPS else (rows.numel, w_rows.numel), tl.float32)
+    for step in tl.range(K // 128, num_stages=STAGES):
+        left = _tile(a_rows, is_row, step, K, 128)
+        right = _tile(fp8.typed(w_rows, MMA_TYPE), is_column, step, K, 128)
+        of_rows = tl.load(a_scale + rows * (K // 128) + step, is_row, other=0.0)
+        first = of_rows * mxfp4.factor(tl.load(scale_row + step))
+        second = of_rows * mxfp4.factor(tl.load(scale_row + SECOND + step)) if SECOND else first
+        if SWAPS:
+            left, right = right, left
+            scales = tl.where(is_second[:, None], second[None, :], first[None, :])
+        else:
+            scales = tl.where(is_second[None, :], second[:, None], first[:, None])
+        accumulator = tl.fma(dot(left, tl.trans(right), tl.zeros_like(accumulator)), scales, accumulator)
+    return accumulator if SWAPS else tl.trans(accumulator)
 
 
 class Tiling(NamedTuple):
@@ -180,7 +210,6 @@ def arguments(target: Target, tiling: Tiling, a_dtype: torch.dtype, w: Tensor) -
         "HAS_BF16_MULTIPLY": tiling.multiply * (platform.vendor == "nvidia" and not platform.simulated),
         "A_ENCODING": fp8.encoding(a_dtype, platform),
         "W_ENCODING": fp8.encoding(w.dtype, platform),
-        "MMA_TYPE": fp8.mma_type(platform, a_dtype, w.dtype),
         "BLOCK_M": tiling.block_m,
         "BLOCK_N": tiling.block_n,
         "BLOCK_K": tiling.block_k,
