@@ -184,37 +184,28 @@ def _gemm(
     )
 
 
-QUANTISES_FROM = 32
+def _can_multiply_in_fp8(target: Target, *weights: Tensor) -> bool:
+    is_whole = all(w.shape[2] % BLOCK == 0 and w.stride(2) == 1 for w in weights)
+    return is_whole and fp8.mma_type(target.platform, weights[0].dtype) is not None
 
 
 def launcher(target: Target, x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, **options: Any) -> Run:
-    (rows, hidden), (experts, _, _), k, width = x.shape, w13.shape, ids.shape[1], w13.shape[1] // 2
-    combine, pairs = combining(target, ids, experts, hidden), rows * k
-    new_results = allocator(x.device, x.dtype, pairs, hidden)
-    methods = (method_for(target, w, options["w13_scale"], x.dtype != torch.float32) for w in (w13, w2))
-    mean_rows = ceil_pow2(rows) * k / max(experts, 1)
-    tiling = target.tiling(tiling_for(target, min(methods), x.dtype, mean_rows))
-    needs_sort = experts and ceil_pow2(rows) * k > tiling.block_m
-    sort = Sort(target, ids, experts, tile=tiling.block_m) if needs_sort else None
+    (rows, hidden), experts, k, width = x.shape, len(w13), ids.shape[1], w13.shape[1] // 2
+    method = min(method_for(target, w, options["w13_scale"], x.dtype != torch.float32) for w in (w13, w2))
+    quantises = options["fp8_activations"] and _can_multiply_in_fp8(target, w13, w2)
+    inner_dtype = torch.bfloat16 if method >= Method.WORDS else x.dtype
+    a_dtype, pairs, most_pairs = w13.dtype if quantises else inner_dtype, rows * k, ceil_pow2(rows) * k
+    tiling = target.tiling(tiling_for(target, method, a_dtype, most_pairs / max(experts, 1)))
+    sort = Sort(target, ids, experts, tile=tiling.block_m) if experts and most_pairs > tiling.block_m else None
     tiles = sort.tile_count if sort else pairs * bool(experts)
 
-    a_dtype = inner_dtype = x.dtype
     first_input: Input = _as_it_is
     second_input: Input = _as_it_is
-    if tiling.method >= Method.WORDS:
-        a_dtype = inner_dtype = torch.bfloat16
-        if mxfp4.needs_reordering(x, run_of(target, tiling)):
-            first_input = _reordering(target, x, tiling)
-    elif (
-        options["fp8_activations"]
-        and fp8.mma_type(target.platform, w13.dtype)
-        and hidden % BLOCK == width % BLOCK == 0
-        and w13.stride(2) == w2.stride(2) == 1
-        and (tiling.block_m >= QUANTISES_FROM and not target.invariant)
-    ):
-        a_dtype = w13.dtype
+    if quantises:
         first_input = _quantising(target, rows, hidden, x, a_dtype)
         second_input = _quantising(target, pairs, width, x, a_dtype)
+    elif method >= Method.WORDS and mxfp4.needs_reordering(x, run_of(target, tiling)):
+        first_input = _reordering(target, x, tiling)
 
     inner_width, limit = width_of(width, tiling), options["limit"] or math.inf
     first = {"limit": float(limit), "PAIRS_A_ROW": max(k, 1), "KNOWS_PAIRS": first_input is not _as_it_is}
@@ -222,6 +213,7 @@ def launcher(target: Target, x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor
     gate_up = _gemm(target, tiling, a_dtype, w13, tiles, inner_width, pair_count=pairs, **first)
     down = _gemm(target, tiling, a_dtype, w2, tiles, hidden, pair_count=pairs, **second)
     new_inner = allocator(x.device, inner_dtype, pairs, inner_width)
+    new_results, combine = allocator(x.device, x.dtype, pairs, hidden), combining(target, ids, experts, hidden)
 
     def run(x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> None:
         w13_scale, w2_scale, addend, out = rest

@@ -55,9 +55,7 @@ def widened(words, exponents, RUN: tl.constexpr, HAS_BF16_MULTIPLY: tl.constexpr
     pairs = tl.join(tl.join(_pair(low, 0), _pair(high, 0)), tl.join(_pair(low, 1), _pair(high, 1)))
     small = pairs.permute(0, 1, 2, 4, 5, 3).reshape(N, SPANS * 4, 32)
     scales = (exponents.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)[:, :, None]
-    if HAS_BF16_MULTIPLY == 2:
-        values = small * ((exponents.to(tl.uint16) + 126) << 7).to(tl.bfloat16, bitcast=True)[:, :, None]
-    elif HAS_BF16_MULTIPLY:
+    if HAS_BF16_MULTIPLY:  # Twice, since 2^126 times a scale above 2 would overflow.
         values = small * tl.full((), _UNDO_SUBNORMAL, tl.bfloat16) * scales
     else:
         wide = (small.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)

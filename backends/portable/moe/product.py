@@ -30,6 +30,7 @@ class Method(enum.IntEnum):
 
 _FP8, _NIBBLES, _PLAIN, _WORDS, _DOT_SCALED = (tl.constexpr(method.value) for method in Method)
 _CACHE_LINE = tl.constexpr(128)
+_ROOM = 1.3  # In a tile, for an expert with more rows than the mean.
 
 
 @triton.jit
@@ -155,8 +156,6 @@ class Tiling(NamedTuple):
     stages: int
     prefetched: int = 0
     """Bytes of each row of the weight."""
-    multiply: int = 1
-    run: int = 2
 
 
 def method_for(target: Target, w: Tensor, w_scale: Tensor | None, may_use_bf16: bool) -> Method:
@@ -164,32 +163,43 @@ def method_for(target: Target, w: Tensor, w_scale: Tensor | None, may_use_bf16: 
         return Method.PLAIN if w_scale is None else Method.FP8
     if not (may_use_bf16 and w_scale.dtype == E8M0 and has_aligned_rows(w)):
         return Method.NIBBLES
-    arch = target.platform.arch
-    is_tuned_in_triton = arch in ("gfx942", "gfx950") or (arch.startswith("sm") and int(arch[2:]) >= 100)
-    return Method.DOT_SCALED if is_tuned_in_triton and not target.platform.simulated else Method.WORDS
+    # There it converts with instructions that only it can reach. On an H200 it takes eight times as long.
+    is_tuned_in_triton = target.platform.arch in ("gfx942", "gfx950") and not target.platform.simulated
+    return Method.DOT_SCALED if is_tuned_in_triton else Method.WORDS
 
 
 def tiling_for(target: Target, method: Method, dtype: torch.dtype, mean_rows: float) -> Tiling:
-    """`mean_rows` is what an expert gets. Only the height of a tile follows it under "batch", and only with wgmma."""
-    is_hopper, is_large = target.platform.arch == "sm90", target.has_large_smem
-    rows = 32 if target.invariant and not is_hopper else clamp(ceil_pow2(int(1.3 * mean_rows)), 16, 128)
+    """For activations of `dtype`, of which an expert gets `mean_rows`. The figures are from `hal bench fused_moe`.
+
+    Under "batch" only wgmma's tiles follow the rows: it sums a row's products alike in all of its shapes.
+    """
     if dtype == torch.float32 or method == Method.NIBBLES:
         return Tiling(method, block_m=32, block_n=64, block_k=32, warps=4, stages=2)
-    if not is_large:
-        block_k = 64 if method == Method.PLAIN else 128
-        return Tiling(
-            method, block_m=min(rows, 64), block_n=64 if rows < 64 else 128, block_k=block_k, warps=4, stages=2
-        )
-    if rows > 32:
-        block_k = 64 if method == Method.PLAIN else 128
-        return Tiling(method, block_m=rows, block_n=128, block_k=block_k, warps=8, stages=3)
-    block_k = {Method.PLAIN: 64, Method.FP8: 128}.get(method, 256)
-    return Tiling(method, block_m=rows, block_n=64, block_k=block_k, warps=4, stages=4)
+    is_mxfp4, is_nvidia = method >= Method.WORDS, target.platform.vendor == "nvidia"
+    # A weight that is widened in registers feeds mma.sync, which Triton takes for 8 rows, faster than wgmma.
+    least = 8 if is_nvidia and method != Method.PLAIN and dtype.itemsize > 1 and not target.invariant else 16
+    rows = clamp(ceil_pow2(int(_ROOM * mean_rows)), least, 128)
+    if target.invariant and target.platform.arch != "sm90":
+        rows = 32
+    block_k = 64 if method == Method.PLAIN else 256 if is_mxfp4 and rows <= 32 else 128
+    if not target.has_large_smem:
+        return Tiling(method, min(rows, 64), block_n=64 if rows < 64 else 128, block_k=block_k, warps=4, stages=2)
+    if rows <= 32:
+        return Tiling(method, rows, block_n=64, block_k=block_k, warps=4, stages=6 if rows == 8 else 4)
+    if dtype.itemsize == 1:
+        return Tiling(method, block_m=64, block_n=128, block_k=block_k, warps=4, stages=3)
+    return Tiling(method, rows, block_n=256 if is_nvidia else 128, block_k=block_k, warps=8, stages=3)
 
 
 def run_of(target: Target, tiling: Tiling) -> int:
-    """The neighbouring values of a row that a thread holds in a dot, if the activations must be reordered for it."""
-    return 0 if tiling.method != Method.WORDS else tiling.run if target.platform.vendor == "nvidia" else 4
+    """The neighbouring values of a row that a thread holds in a dot, if the activations must be reordered for it.
+
+    A wrong guess costs only time.
+    """
+    if tiling.method != Method.WORDS or target.platform.vendor != "nvidia":
+        return 4 if tiling.method == Method.WORDS else 0
+    has_warpgroups = target.platform.arch in ("sm90", "sm100", "sm103") and tiling.warps % 4 == 0
+    return 2 if has_warpgroups and tiling.block_m > 8 else 8
 
 
 def width_of(depth: int, tiling: Tiling) -> int:
@@ -207,7 +217,7 @@ def arguments(target: Target, tiling: Tiling, a_dtype: torch.dtype, w: Tensor) -
         "A_WIDTH": width_of(depth, tiling),
         "METHOD": tiling.method.value,
         "RUN": run_of(target, tiling),
-        "HAS_BF16_MULTIPLY": tiling.multiply * (platform.vendor == "nvidia" and not platform.simulated),
+        "HAS_BF16_MULTIPLY": platform.vendor == "nvidia" and not platform.simulated,
         "A_ENCODING": fp8.encoding(a_dtype, platform),
         "W_ENCODING": fp8.encoding(w.dtype, platform),
         "BLOCK_M": tiling.block_m,

@@ -89,7 +89,7 @@ def hal_moe_route(
     row, places, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_E)
     experts = lanes if SIZE == BLOCK_GROUP or GROUPS == 1 else lanes // BLOCK_GROUP * SIZE + lanes % BLOCK_GROUP
     is_expert = ((lanes % BLOCK_GROUP < SIZE) & (experts < E)) | (E == BLOCK_E)
-    if PREFETCH is not None and bias is not None:
+    if PREFETCH is not None and bias is not None and row == 0:
         PREFETCH(bias + tl.minimum(tl.arange(0, 32) * 32, E - 1))
     begin(PROLOGUE)
     row_max, row_sum = 0.0, 1.0
