@@ -91,7 +91,7 @@ class Sort:
     def __init__(
         self, target: Target, ids: Tensor, experts: int, *, tile: int = 0, places: bool = False, offsets: bool = False
     ) -> None:
-        pairs, block = ids.numel(), clamp(ceil_pow2(ids.numel()), 256, 4096)
+        pairs, block = ids.numel(), clamp(ceil_pow2(len(ids)) * ceil_pow2(ids.shape[1]), 256, 4096)
         self.tile_count = min(pairs, pairs // tile + experts) if tile else 0
         shapes = ((pairs,), places and (pairs,), offsets and (experts + 1,), tile and (self.tile_count, 4))
         self._new = [allocator(ids.device, torch.int32, *shape) if shape else None for shape in shapes]
