@@ -23,6 +23,10 @@ INDEXED = [
     ("compress_kv", {"M": 8, "d": 128, "cache_kind": "indexer"}),
     ("grouped_gemm", {"M": 9, "G": 7, "N": 64, "K": 128}),
     ("grouped_gemm", {"M": 9, "G": 7, "N": 64, "K": 128, "dtype": "float8_e4m3fn"}),
+    ("grouped_gemm", {"M": 9, "G": 7, "N": 16, "K": 32, "b_dtype": "uint8"}),
+    ("moe_route", {"M": 4, "E": 8, "k": 2, "V": 4}),
+    ("fused_moe", {"M": 4, "E": 4, "H": 32, "I": 32, "k": 2, "w_dtype": "float8_e4m3fn", "id_dtype": "int64"}),
+    ("fused_moe", {"M": 12, "E": 2, "H": 32, "I": 32, "k": 2, "w_dtype": "uint8"}),
     ("markov_greedy_step", {"B": 8, "V": 64, "R": 16}),
 ]
 
