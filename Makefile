@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 run: setup
 	$(BIN)/hal report
-	$(BIN)/python examples/decode_loop.py
+	$(BIN)/python examples/deepseek_v4.py
 
 # LANE=cpu, nvidia, rocm or hcu runs one lane.
 test: setup-dev

@@ -56,6 +56,11 @@ def test_the_readme_example_runs():
     assert "mhc_post_pre on cpu" in python("-c", example).stdout
 
 
+def test_the_example_of_the_v4_page_runs(capsys):
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "deepseek-v4.md").read_text(), re.DOTALL)[0], {})
+    assert capsys.readouterr().out.startswith("torch.Size([5, 1024]) [[")
+
+
 def test_the_examples_of_defining_an_op_run():
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "defining-ops.md").read_text(), re.DOTALL)
     assert "scale_add on cpu" in python("-c", "".join(examples)).stdout

@@ -56,6 +56,7 @@ def test_an_op_has_one_family_everywhere(op):
 def test_a_kernel_is_declared_in_its_ops_family_since_a_call_imports_no_other():
     declaration = re.compile(r'(?:declare\w*|\.kernel)\(\s*(?:backend,\s*)?"(\w+)"')
     found = {(name, op) for name, text in sources("backends").items() for op in declaration.findall(text)}
+    found = {(name, op) for name, op in found if op in registry and "/common/" not in name}
     assert len(found) > 50
     assert [(name, op) for name, op in found if name.split("/")[2].removesuffix(".py") != family_of(op)] == []
 

@@ -92,14 +92,15 @@ def write_random_checkpoint(
     device: torch.device | str = "cpu",
     **settings: Any,
 ) -> Path:
-    """A layer for each ratio: 5 MB if `tiny`, else 3.6 GB at Flash's widths. `settings` replace config.json's keys."""
+    """A layer for each ratio: 6 MB if `tiny`, else 3.6 GB at Flash's widths. `settings` replace config.json's keys."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise CheckpointError(f"{folder} is not empty, and a checkpoint there would be overwritten")
     values = FLASH | (_TINY if tiny else {}) | {"num_hidden_layers": len(ratios), "compress_ratios": list(ratios)}
     (folder / "config.json").write_text(json.dumps(values | settings, indent=1))
-    config, generator, files = Config.read(folder), torch.Generator(device).manual_seed(seed), {}
+    config, generator = Config.read(folder), torch.Generator(device).manual_seed(seed)
+    files: dict[str, str] = {}
     for number, part in enumerate(tensors.parts(config)):
         drawn = {stored.name: _drawn(stored, config, generator).cpu() for stored in part}
         save_file(drawn, folder / f"model-{number:05}.safetensors", metadata={"format": "pt"})
