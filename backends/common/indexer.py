@@ -4,6 +4,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import hal
@@ -18,6 +19,28 @@ def paged_logits_take(platform: hal.Platform, q: Tensor, k_cache: Tensor, page_t
         (len(k_cache) and page_table.shape[1], "at least one page"),
         (max(q.nbytes, k_cache.nbytes, 4 * page_table.numel() * k_cache.shape[1]) < 2**31, "tensors under 2 GiB"),
     )
+
+
+def ranged_logits_take(
+    platform: hal.Platform, q: Tensor, weights: Tensor, keys: Tensor, *_: Tensor, **__: Any
+) -> str | None:
+    return require(
+        (q.dtype == platform.fp8_dtype, f"q in {platform.fp8_dtype}"),
+        (q.shape[1] in (32, 64) and q.shape[2] == 128, "32 or 64 heads of 128"),
+        (len(keys) and len(q) < 2**16, "at least one key, and fewer than 65536 rows"),
+        (max(q.nbytes, keys.nbytes, 4 * len(q) * (len(keys) + 256)) < 2**31, "tensors under 2 GiB"),
+    )
+
+
+def from_own_starts(
+    score: Callable[[Tensor, Tensor], Tensor], starts: Tensor, ends: Tensor, count: int, width: int | None
+) -> Tensor:
+    """For a library that leaves each score in its key's column. `score` gets ranges within the `count` keys."""
+    starts = starts.clamp(0, count)
+    ends = torch.maximum(ends.clamp(max=count), starts)
+    columns = starts[:, None] + torch.arange(count if width is None else width, device=starts.device)
+    is_past = columns >= ends[:, None]
+    return score(starts, ends).gather(1, columns.clamp_(max=count - 1)).masked_fill_(is_past, -torch.inf)
 
 
 def paged_topk_takes(scores: Tensor, page_table: Tensor, page_size: int) -> str | None:

@@ -43,6 +43,11 @@ class Target:
         return getattr(self.lib, "pdl_hooks", {}) if self.pdl else {}
 
     @property
+    def key_tile(self) -> int:
+        """The side of the square tiles in which a vendor keeps the keys of the indexer's pages, or 0 for plain rows."""
+        return getattr(self.lib, "key_tile", 0)
+
+    @property
     def has_large_smem(self) -> bool:
         """Whether the large tiles fit: in the shared memory of an H100, or in the 160 KiB of gfx950."""
         return self.platform.shared_memory >= 227 * 1024 or self.platform.arch == "gfx950"

@@ -1,9 +1,11 @@
-"""Dense and sparse MLA, on Hygon's FlashMLA."""
+"""Dense and sparse MLA on Hygon's FlashMLA, and LightOp's writers of the packed cache."""
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import hal
@@ -12,8 +14,11 @@ from backends.common.checks import (
     require,
     within_int32,
 )
-from backends.hcu import BELOW_OURS, backend, declare_for_bw
+from backends.hcu import BELOW_OURS, backend, declare_for_bw, in_lightop
+from ops._pages import is_slot, packed_parts
+from ops.attention.cache import DEFAULT_FP8, VALUE_BYTES, is_packed
 from ops.attention.sparse import lists_of
+from ops.quant import FLOOR
 
 _SPARSE_HEADS = (*range(1, 17), 64, 128)
 _OPTIONS_TO_TRY: list[dict[str, Any]] = [
@@ -68,3 +73,88 @@ declare_for_bw(
     priority=_leading_above(_FEW_SPARSE_QUERY_ROWS),
     may_refuse=_OPTIONS_TO_TRY,
 )(functools.partial(flash_mla.plain_decode, _SPARSE_HEADS))
+
+_INSERT = "fused_deepseek_v4_qnorm_rope_{}_rope_quant_insert{}"
+
+
+def _cache_takes(kv: Tensor, cache: Tensor, fp8_dtype: torch.dtype) -> str | None:
+    return require(
+        (kv.dtype == torch.bfloat16, "bf16"),
+        (is_packed(cache) and fp8_dtype == DEFAULT_FP8, f"a packed cache in {DEFAULT_FP8}"),
+        (
+            len(cache) and flash_mla.has_aligned_pages(cache),
+            "at least one page, and pages that start at multiples of 16 bytes",
+        ),
+        (max(cache.stride(0), cache.shape[:2].numel()) < 2**31, "fewer than 2^31 slots, and bytes a page"),
+        within_int32(kv),
+    )
+
+
+@declare_for_bw(
+    "sparse_cache_write",
+    "lightop",
+    needs={"store": in_lightop("quantize_nope_fp8_rope_bf16_pack_store", ".op")},
+    accepts=lambda platform, kv, cache, slots: _cache_takes(kv, cache, DEFAULT_FP8),
+    strided={"cache"},
+    priority=BELOW_OURS,  # Skipping a row costs some twenty launches.
+)
+def cache_write(lib: SimpleNamespace, kv: Tensor, cache: Tensor, slots: Tensor) -> None:
+    """It checks no slot, so a row to skip repeats one that is kept. If none is, slot 0 is written and put back."""
+    is_kept = is_slot(slots, cache)
+    sources = torch.arange(len(slots), device=slots.device).where(is_kept, is_kept.int().argmax())
+    any_is_kept, first_slot = is_kept.any(), [part[0, 0] for part in packed_parts(cache, VALUE_BYTES)]
+    before = [part.clone() for part in first_slot]
+    # It insists on a contiguous tensor, but reads only the address and the stride, which the first page has too.
+    lib.store(kv[sources], cache.flatten(1)[:1], slots[sources].where(any_is_kept, 0), cache.shape[1], FLOOR)
+    for part, old in zip(first_slot, before, strict=True):
+        torch.where(any_is_kept, part, old, out=part)
+
+
+def _prepare_takes(
+    norms_kv: bool,
+    platform: hal.Platform,
+    q: Tensor,
+    kv: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    **options: Any,
+) -> str | None:
+    return _cache_takes(kv, cache, options["fp8_dtype"]) or require(
+        ((options["kv_weight"] is not None) == norms_kv, "a kv_weight" if norms_kv else "kv_weight=None"),
+        (cos_sin.shape[1] == 64, "R = 64"),
+    )
+
+
+def prepare(
+    lib: SimpleNamespace,
+    q: Tensor,
+    kv: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    *,
+    kv_weight: Tensor | None,
+    eps: float,
+    out: Tensor,
+    **_: Any,
+) -> None:
+    slots = slots.where(is_slot(slots, cache), -1)
+    inputs = (
+        (kv, cache.flatten(1), slots.long()) if kv_weight is None else (kv, kv_weight, cache.flatten(1), slots.int())
+    )
+    lib.insert(out.copy_(q), *inputs, positions.long(), cos_sin, eps, cache.shape[1])
+
+
+for _name, _function in ("lightop", _INSERT.format("kvnorm", "_int32")), ("lightop_plain_kv", _INSERT.format("kv", "")):
+    declare_for_bw(
+        "qkv_prepare",
+        _name,
+        needs={"insert": in_lightop(_function, ".op")},
+        accepts=functools.partial(_prepare_takes, _name == "lightop"),
+        strided={"q", "cache"},
+        writes_out=True,
+        priority=BELOW_OURS,  # It overwrites q, so it works on a copy.
+    )(prepare)

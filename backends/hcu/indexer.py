@@ -6,8 +6,15 @@ from torch import Tensor
 
 import hal
 from backends.common.checks import require
-from backends.common.indexer import declare_sgl_kernel_topk, paged_logits_take, paged_topk_takes, sglang_style_topk
-from backends.hcu import LIGHTOP_FIRST, declare, declare_for_bw, in_lightop
+from backends.common.indexer import (
+    declare_sgl_kernel_topk,
+    from_own_starts,
+    paged_logits_take,
+    paged_topk_takes,
+    ranged_logits_take,
+    sglang_style_topk,
+)
+from backends.hcu import BELOW_OURS, LIGHTOP_FIRST, declare, declare_for_bw, in_lightop
 
 _NEWER_PAGE_SIZES = 4, 8, 16, 32  # Older builds raise on these.
 
@@ -37,6 +44,23 @@ def logits(
     # No schedule: early builds that insist on one also launch on the default stream, and are better lost in the trial.
     scores = lib.logits(q.unsqueeze(1), k_cache.unsqueeze(2), weights, lengths, page_table, None, width, True)
     return scores.contiguous()  # It pads the rows unless they are whole 64s.
+
+
+@declare(
+    "indexer_prefill_logits",
+    "lightop",
+    needs={"logits": in_lightop("mqa_logits", ".attention", ".gemmopt")},
+    accepts=ranged_logits_take,
+    archs={"gfx938"},
+    priority=BELOW_OURS,  # Moving each row to its own start is another pass over the scores.
+)
+def prefill_logits(
+    lib: SimpleNamespace, q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor, *bounds: Tensor, width: int | None
+) -> Tensor:
+    starts, ends = bounds
+    return from_own_starts(
+        lambda *ranges: lib.logits(q, keys, weights, *ranges, scales.view(-1)), starts, ends, len(keys), width
+    )
 
 
 def _topk_takes(

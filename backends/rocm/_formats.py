@@ -6,13 +6,19 @@ Every format takes any shape, and leaves one that is not made of whole tiles in 
 import functools
 import math
 from collections.abc import Callable, Collection
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import hal
+from backends import portable
+from backends.common.checks import require
+from backends.common.launch import Run, Target
+from backends.portable.runtime import Declaration
 from backends.rocm import backend, declare
+from hal.op.registry import find_op
 from ops._pages import packed_parts
 from ops.indexer.logits import SCALE_BYTES
 
@@ -109,15 +115,14 @@ def declare_shuffled(
     return declare_both
 
 
-def has_whole_tiles(k_cache: Tensor | hal.PackedWeight) -> tuple[bool, str]:
-    is_whole = k_cache.shape[1] % TILE == (k_cache.shape[2] - SCALE_BYTES) % TILE == 0
-    return is_whole, f"page_size and D to be multiples of {TILE}"
+def _has_whole_tiles(cache: Tensor) -> bool:
+    return cache.dtype == torch.uint8 and cache.shape[1] % TILE == (cache.shape[2] - SCALE_BYTES) % TILE == 0
 
 
 def _reordered_pages(source: Tensor, to_plain: bool = False) -> Tensor:
     """A page's keys lie in tiles, and its scales follow them as ever."""
     target = source.clone(memory_format=torch.contiguous_format)
-    if source.dtype == torch.uint8 and source.numel() and has_whole_tiles(source)[0]:
+    if source.numel() and _has_whole_tiles(source):
         old, new = (packed_parts(cache, source.shape[2] - SCALE_BYTES)[0] for cache in (source, target))
         _TILES.move(old, new, to_plain)
     return target
@@ -126,3 +131,34 @@ def _reordered_pages(source: Tensor, to_plain: bool = False) -> Tensor:
 SHUFFLED_PAGES = backend.weight_format(
     "shuffled_pages", pack=_reordered_pages, unpack=lambda packed: _reordered_pages(packed.data, True)
 )
+
+
+def declare_ours_for_shuffled_pages(declaration: Declaration, cache: str) -> None:
+    """Repeats one of our Triton kernels for that format, so that no call with such a cache is left to the reference."""
+    op = find_op(declaration["op"])
+    at = op.tensors.index(cache)
+
+    def unwrapped(args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return *args[:at], args[at].data, *args[at + 1 :]
+
+    def accepts(platform: hal.Platform, *args: Any, **kwargs: Any) -> str | None:
+        reason = require(
+            (_has_whole_tiles(args[at].data), f"an indexer's cache with page_size and D multiples of {TILE}")
+        )
+        return reason or declaration["accepts"](platform, *unwrapped(args), **kwargs)
+
+    @declare(
+        op.name,
+        "triton_shuffled",
+        needs={**declaration["needs"], "launcher": declaration["launcher"], "key_tile": f"{__name__}:TILE"},
+        accepts=accepts,
+        determinism="batch",
+        strided=declaration["strided"],
+        formats={cache: SHUFFLED_PAGES},
+        priority=portable.backend.priority,
+        planned=True,
+        writes_out=bool(op.results),
+    )
+    def plan(lib: SimpleNamespace, *args: Any, **kwargs: Any) -> Run:
+        run = lib.launcher(Target(lib), *unwrapped(args), **kwargs)
+        return lambda *tensors: run(*unwrapped(tensors))

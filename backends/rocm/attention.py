@@ -15,8 +15,10 @@ from torch.nn.functional import pad
 import hal
 from backends.common.checks import require, within_int32
 from backends.common.flash_mla import CACHES, SPARSE_EXTRAS, has_aligned_pages
+from backends.portable.attention import COMPRESS
 from backends.rocm import ABOVE_OURS, BELOW_OURS, declare
 from backends.rocm._builds import release
+from backends.rocm._formats import declare_ours_for_shuffled_pages
 from hal.base.layout import is_dense
 from ops.attention.cache import PACKED_D, is_packed
 from ops.attention.sparse import LENGTHS, SlotList, lists_of
@@ -254,3 +256,6 @@ def over_pages(
         indices, starts = _flat(lib, q, other)
         extra = {"extra_cache": other.cache, "extra_indices": indices, "extra_indptr": starts}
     return lib.decode(q, main.cache, *_flat(lib, q, main), sinks, softmax_scale, **extra)
+
+
+declare_ours_for_shuffled_pages(COMPRESS, "cache")

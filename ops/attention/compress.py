@@ -262,7 +262,7 @@ compress_kv = define_op(
     error=_error,
     samples=[
         _DRAFTS,
-        _DRAFTS | _INDEXER | {"hadamard": True},
+        _DRAFTS | _INDEXER | {"hadamard": True, "page_size": 16},
         {"M": 2, "r": 128},
         {"M": 4500, "B": 3, "ends": "some"},
         {"M": 9000, "B": 3, "r": 128, "ends": "some"},

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hal import LargeInput
+from hal import CacheInput
 from hal.op.arguments import Arguments, Case
 from hal.op.call import Call
 from hal.op.contract import Built
@@ -20,7 +20,7 @@ from ops.quant import QuantFp8
 
 
 def indexer_cache_gather_reference(
-    k_cache: LargeInput, page_table: Tensor, offsets: Tensor, *, count: int, fp8_dtype: torch.dtype | None = None
+    k_cache: CacheInput, page_table: Tensor, offsets: Tensor, *, count: int, fp8_dtype: torch.dtype | None = None
 ) -> QuantFp8:
     """`count` keys and their scales. Those from offsets[b] to offsets[b + 1] are request b's first; the rest are 0."""
     keys, scales = _outputs_gather(k_cache, count=count, fp8_dtype=fp8_dtype)

@@ -23,6 +23,7 @@ CHANGES = {
     "3-D": lambda rows: rows.unflatten(0, (2, -1)),
     "1-D": lambda rows: rows[0],
     "padded pages": with_padded_pages,
+    "all -1": lambda slots: torch.full_like(slots, -1),
     "past both ends": lambda offsets: torch.cat([offsets[:1] - 5, offsets[1:-1], offsets[-1:] + 2**40]),
 }
 

@@ -136,3 +136,39 @@ def test_aiters_tables_are_read_for_this_gpu_and_from_where_it_reads_them(monkey
     monkeypatch.setenv(_tables.SHUFFLED_BLOCK_GEMM.variable, f"{tmp_path}/own.csv:{tmp_path}/missing.csv")
     assert tuned("gfx950", 8, 64, 128) and not tuned("gfx950", 80, 256, 384)
     _tables._read.cache_clear()
+
+
+@pytest.mark.lane("rocm")
+def test_shuffled_pages_give_what_plain_ones_do_and_no_call_is_left_to_the_reference():
+    source = """
+        import json, torch, hal, ops
+        from hal.probe import runner
+        from tests.support.helpers import sample, with_padded_pages
+        from tests.support.probing import run_here
+        runner.run = run_here
+
+        fp8, pages = "float8_e4m3fnuz", {"page_size": 32}
+        read = sample("indexer_logits", M=2, heads=32, tokens=50, P=2, dtype=fp8, **pages).values
+        (packed,) = hal.pack("indexer_logits", [2, 4096], **read).values()
+        caches = packed.holding(with_padded_pages(packed.data)), read["k_cache"]
+        table, served = read["page_table"], []
+
+        def on_both(op, name, **values):
+            served.append(hal.explain(op, **values | {name: caches[0]}).chosen)
+            return [ops.call(op, **values | {name: cache}) for cache in caches]
+
+        write = sample("indexer_cache_write", M=2, dtype=fp8, **pages).values
+        on_both("indexer_cache_write", "k_cache", **write | {"slots": table[0] * 32 + 17})
+        pool = sample("compress_kv", M=2, d=128, cache_kind="indexer", **pages).values
+        on_both("compress_kv", "cache", **pool | {"slots": table[1].long() * 32 + 3})
+        assert torch.equal(caches[0].unpack(), caches[1]) and not torch.equal(packed.unpack(), caches[1])
+        offsets = torch.tensor([0, 50, 100], dtype=torch.int32)
+        keys = on_both("indexer_cache_gather", "k_cache", page_table=table, offsets=offsets, count=100)
+        assert torch.equal(*(values.view(torch.uint8) for values, _ in keys))
+        ours, plain = on_both("indexer_logits", "k_cache", **read)
+        with hal.policy(force={"indexer_logits": "rocm.aiter_shuffled"}):
+            torch.testing.assert_close(ops.indexer_logits(**read | {"k_cache": caches[0]}), plain, rtol=1e-4, atol=1e-3)
+        assert torch.equal(ours, plain)
+        print(json.dumps([packed.format, *served]))
+    """
+    assert script(source, **machine("rocm:gfx942")) == ["rocm.shuffled_pages", *["rocm.triton_shuffled"] * 4]

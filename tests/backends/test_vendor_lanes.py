@@ -25,6 +25,7 @@ TRIED_ON_A_CALL = {
     ("indexer_logits", "rocm.aiter"),
     ("gemm_fp8_block", "hcu.lightop"),
     ("gemm_fp8_block", "rocm.aiter_shuffled_fnuz"),
+    ("qkv_prepare", "hcu.lightop_plain_kv"),
     ("linear_fp8", "rocm.aiter"),
     ("linear_fp8", "rocm.aiter_shuffled"),
 }

@@ -12,6 +12,7 @@ from backends.portable.attention.cache_write import GROUP, store_packed
 from backends.portable.rope.rotation import last_columns
 from backends.portable.runtime import fp8
 from backends.portable.runtime.device import rounded
+from backends.portable.runtime.pages import column_offset, row_offset
 from ops.attention.cache import is_packed
 from ops.attention.entries import is_indexers
 
@@ -33,7 +34,8 @@ def store_entry(cache, row, slot, capacity, D: tl.constexpr, LAYOUT: tl.constexp
         store_packed(cache, groups, tl.arange(0, 8), page, place, is_kept, PAGE_SIZE, PAGE_STRIDE, ENCODING)
     elif KIND == INDEXER:
         stored, scale = fp8.quantised(row, ENCODING, False)
-        tl.store(cache + page * PAGE_STRIDE + place * D + columns, stored, is_kept & (columns >= 0))
+        at_row = cache + page * PAGE_STRIDE + row_offset(place, D, LAYOUT[6])
+        tl.store(at_row + column_offset(columns, LAYOUT[6]), stored, is_kept & (columns >= 0))
         at_scale = fp8.typed(cache, tl.float32) + page * (PAGE_STRIDE // 4) + PAGE_SIZE * D // 4 + place
         tl.store(at_scale, scale, is_kept)
     else:
@@ -51,6 +53,6 @@ def entry_arguments(
         "last_position": len(cos_sin) - 1,
         "D": head_dim,
         "R": cos_sin.shape[1],
-        "LAYOUT": (kind.value, fp8.encoding(dtype, target.platform), cache.shape[1], *cache.stride()),
+        "LAYOUT": (kind.value, fp8.encoding(dtype, target.platform), cache.shape[1], *cache.stride(), target.key_tile),
         "BLOCK_D": ceil_pow2(head_dim),
     }

@@ -10,7 +10,7 @@ from backends.common.launch import Run, Target, cdiv, ceil_pow2
 from backends.portable.runtime import fp8
 from backends.portable.runtime.device import begin, bound
 from backends.portable.runtime.launch import Launch
-from backends.portable.runtime.pages import in_cache
+from backends.portable.runtime.pages import column_offset, in_cache, row_offset
 
 
 @triton.jit(do_not_specialize=["count", "requests", "steps", "P", "last_page"])
@@ -28,6 +28,7 @@ def hal_indexer_cache_gather(
     D: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PROLOGUE: tl.constexpr,
@@ -50,7 +51,8 @@ def hal_indexer_cache_gather(
     factors = tl.load(at_scales, is_key, other=0.0)
     for first in range(0, D, BLOCK_D):
         d = first + tl.arange(0, BLOCK_D)[None, :]
-        values = tl.load(k_cache + (pages * PAGE_STRIDE + places * D)[:, None] + d, is_key[:, None] & (d < D), other=0)
+        at_rows = k_cache + (pages * PAGE_STRIDE + row_offset(places, D, KEY_TILE))[:, None]
+        values = tl.load(at_rows + column_offset(d, KEY_TILE), is_key[:, None] & (d < D), other=0)
         tl.store(keys + rows[:, None] * D + d, values, (rows < count)[:, None] & (d < D))
     tl.store(scales + rows, factors, rows < count)
 
@@ -71,6 +73,7 @@ def launcher(target: Target, k_cache: Tensor, page_table: Tensor, offsets: Tenso
         D=token_bytes - 4,
         PAGE_SIZE=page_size,
         PAGE_STRIDE=k_cache.stride(0),
+        KEY_TILE=target.key_tile,
         BLOCK_N=block_n,
         BLOCK_D=block_d,
     )

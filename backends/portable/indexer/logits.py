@@ -10,7 +10,7 @@ from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
 from backends.portable.runtime import fp8
 from backends.portable.runtime.device import begin, bound, dot
 from backends.portable.runtime.launch import Launch
-from backends.portable.runtime.pages import in_cache
+from backends.portable.runtime.pages import column_offset, in_cache, row_offset
 
 
 @triton.jit
@@ -66,6 +66,7 @@ def hal_indexer_logits(
     D: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
     ENCODING: tl.constexpr,
     MMA_TYPE: tl.constexpr,
     STAGES: tl.constexpr,
@@ -91,8 +92,8 @@ def hal_indexer_logits(
         else:
             pages = in_cache(tl.load(page_table + positions // PAGE_SIZE, is_key, other=0), last_page).to(tl.int64)
             places = positions % PAGE_SIZE
-        at_keys = fp8.typed(k_cache, MMA_TYPE) + (pages * PAGE_STRIDE + places * D)[:, None] + d
-        keys = fp8.operand(at_keys, is_key[:, None] & (d < D), ENCODING)
+        at_rows = fp8.typed(k_cache, MMA_TYPE) + (pages * PAGE_STRIDE + row_offset(places, D, KEY_TILE))[:, None]
+        keys = fp8.operand(at_rows + column_offset(d, KEY_TILE), is_key[:, None] & (d < D), ENCODING)
         at_scales = fp8.typed(k_cache, tl.float32) + pages * (PAGE_STRIDE // 4) + PAGE_SIZE * D // 4 + places
         scales = tl.load(at_scales, is_key, other=0.0)
         tl.store(out + positions, _scores(keys, scales, queries, head_weights), is_key)
@@ -171,7 +172,9 @@ def launcher(target: Target, q: Tensor, weights: Tensor, k_cache: Tensor, page_t
     (pages, page_size, _), table_width = k_cache.shape, page_table.shape[1]
     width = table_width * page_size
     paging = {"P": table_width, "last_page": pages - 1, "PAGE_SIZE": page_size, "PAGE_STRIDE": k_cache.stride(0)}
-    return _launch(hal_indexer_logits, target, q, width, longest=width if pages else 0, **paging)
+    return _launch(
+        hal_indexer_logits, target, q, width, longest=width if pages else 0, KEY_TILE=target.key_tile, **paging
+    )
 
 
 def prefill_launcher(target: Target, q: Tensor, weights: Tensor, keys: Tensor, *_: Tensor, width: int | None) -> Run:

@@ -17,6 +17,23 @@ def in_cache(pages, last_page):
 
 
 @triton.jit
+def row_offset(places, ROW_STRIDE: tl.constexpr, KEY_TILE: tl.constexpr):
+    """Where a row starts in its page. Tiles, if any, follow each other along a row first."""
+    if KEY_TILE:
+        return places // KEY_TILE * (KEY_TILE * ROW_STRIDE) + places % KEY_TILE * KEY_TILE
+    else:
+        return places * ROW_STRIDE
+
+
+@triton.jit
+def column_offset(columns, KEY_TILE: tl.constexpr):
+    if KEY_TILE:
+        return columns // KEY_TILE * (KEY_TILE * KEY_TILE) + columns % KEY_TILE
+    else:
+        return columns
+
+
+@triton.jit
 def locate(slots, rows, M, capacity, PAGE_SIZE: tl.constexpr):
     slot = tl.load(slots + rows, rows < M, other=-1)
     return (slot // PAGE_SIZE).to(tl.int64), (slot % PAGE_SIZE).to(tl.int64), (slot >= 0) & (slot < capacity)
@@ -35,6 +52,7 @@ def hal_cache_write_copy(
     PAGE_STRIDE: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PROLOGUE: tl.constexpr,
@@ -47,7 +65,8 @@ def hal_cache_write_copy(
     for first in range(0, D, BLOCK_D):
         d = first + tl.arange(0, BLOCK_D)[None, :]
         values = tl.load(source + rows[:, None] * D + d, (rows < M)[:, None] & (d < D))
-        at = (pages * PAGE_STRIDE + places * ROW_STRIDE)[:, None] + d.to(tl.int64) * COLUMN_STRIDE
+        at_rows = pages * PAGE_STRIDE + row_offset(places, ROW_STRIDE, KEY_TILE)
+        at = at_rows[:, None] + column_offset(d, KEY_TILE).to(tl.int64) * COLUMN_STRIDE
         tl.store(cache + at, values, is_kept[:, None] & (d < D))
     if scales is not None:
         tl.store(
@@ -68,4 +87,4 @@ def copying(target: Target, source: Tensor, cache: Tensor, row_stride: int) -> L
     block_d = min(ceil_pow2(head_dim), 1024)
     block_m = min(4096 // (block_d * source.element_size()), 128)
     layout = {"D": head_dim, "ROW_STRIDE": row_stride, "COLUMN_STRIDE": cache.stride(2), "BLOCK_D": block_d}
-    return launch_over_slots(hal_cache_write_copy, target, source, cache, block_m, **layout)
+    return launch_over_slots(hal_cache_write_copy, target, source, cache, block_m, **layout, KEY_TILE=target.key_tile)

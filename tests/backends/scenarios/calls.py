@@ -62,6 +62,9 @@ def experts(**case):
     return "fused_moe", {**sizes, "fp8_activations": True, **case}, {"x": "as built"}
 
 
+PREPARE = "qkv_prepare", {"M": 5, "heads": 2, "page_size": 2, "weight_dtype": "none"}, {"cache": "padded pages"}
+NO_ROW_KEPT = "sparse_cache_write", {"M": 2, "page_size": 2}, {"slots": "all -1"}
+PREFILL_LOGITS = "indexer_prefill_logits", {"M": 6, "N": 150, "L": 70, "requests": 2, "ragged": True}
 NORMED, GATED = {"norm_dtype": "bfloat16", "eps": 2.0}, {"swiglu": True, "limit": 1}
 V4_ROUTE = "moe_route", {"M": 3, "scoring": "sqrt_softplus", "bias_dtype": "float32", "scale": 1.5}
 OURS = "portable.triton"

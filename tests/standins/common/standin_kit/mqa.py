@@ -29,6 +29,15 @@ def paged_logits(query, weights, cache, block_table, row, length, by_tensor_map=
     return logits(query, weights, keys[:length], scales[:length])
 
 
+def ranged_logits(queries, weights, keys, scales, starts, ends):
+    """Each row's scores in the keys' own columns, and -inf outside its range. Rows are padded."""
+    out = padded_output(len(queries), len(keys)).fill_(-torch.inf)
+    for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        abort_unless(0 <= start <= end <= len(keys), "illegal memory access: a range outside the keys")
+        out[row, start:end] = logits(queries[row], weights[row], keys[start:end], scales[start:end])
+    return out
+
+
 def padded_output(rows, width, multiple=256):
     """Unwritten logits, as a view of longer rows."""
     return unwritten((rows, -(-width // multiple) * multiple))[:, :width]

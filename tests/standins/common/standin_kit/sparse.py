@@ -1,9 +1,12 @@
 """Attention over listed cache slots."""
 
+import math
+
 import torch
 
 from .attention import attend
 from .library import abort_unless
+from .memory import view_at
 
 PACKED_BYTES = 584
 _VALUE_BYTES, _FP8_VALUES, _GROUP = 576, 448, 64
@@ -22,6 +25,20 @@ def rows_in(cache, slots):
     scales = (exponents[:, :-1].float() - 127).exp2().repeat_interleave(_GROUP, dim=1)
     plain = values[:, :_FP8_VALUES].view(torch.float8_e4m3fn).float() * scales
     return torch.cat([plain.bfloat16(), values[:, _FP8_VALUES:].view(torch.bfloat16)], dim=1).float()
+
+
+def store_packed(pages, slot, row, page_size, floor):
+    """Writes one 16-bit row, with its rotary part as it is. Of `pages` it knows the address and first stride."""
+    page, place = int(slot / page_size), int(math.fmod(slot, page_size))  # As C divides a negative slot.
+    groups = row[:_FP8_VALUES].double().view(-1, _GROUP)
+    scales = (groups.abs().amax(1).clamp(min=floor) / 448).log2().ceil().exp2()
+    values = (groups / scales[:, None]).flatten().to(torch.float8_e4m3fn)
+    exponents = torch.cat([scales.log2() + 127, torch.zeros(1)]).to(torch.uint8)
+    start = page * pages.stride(0)
+    abort_unless(start % 16 == 0, "misaligned address")
+    parts = values.view(torch.uint8), row[_FP8_VALUES:].view(torch.uint8)
+    view_at(pages, (_VALUE_BYTES,), skip=start + place * _VALUE_BYTES).copy_(torch.cat(parts))
+    view_at(pages, (8,), skip=start + page_size * _VALUE_BYTES + place * 8).copy_(exponents)
 
 
 def attend_with_sink(query, keys, scale, sink):

@@ -34,4 +34,15 @@ def paged_mqa_logits(
     return out
 
 
+@library.function
+def mqa_logits(Q, K, Weights, ks, ke, kv_scale=None, clean_logit=True, D_out=None):
+    require(clean_logit and D_out is None and kv_scale is not None, "the stand-in has one form", NotImplementedError)
+    require(Q.shape[1] in (1, 2, 4, 8, 16, 32, 64, 128) and Q.shape[2] == 128, "unsupported head size", AssertionError)
+    require(ARCH == "gfx938", "fp8 needs gfx938")
+    require_dtype(torch.float8_e4m3fn, Q=Q, K=K)
+    require_dtype(torch.int32, ks=ks, ke=ke)
+    require_contiguous(Q=Q, K=K, kv_scale=kv_scale)
+    return mqa.ranged_logits(Q, Weights, K, kv_scale.flatten(), ks, ke)
+
+
 library.hide_missing(globals())
