@@ -103,7 +103,7 @@ gemm_fp8_block = define_op(
         {"M": 70, "N": 192, "K": 400, "out_dtype": "float16"},
         {"M": 45, "N": 5000, "K": 7168},
         {"M": 2, "N": 136, "K": 400, "a_scale_dtype": "float8_e8m0fnu"},
-        {"M": 2100, "N": 4096, "K": 4096, "a_scale_dtype": "float8_e8m0fnu", "b_scale_dtype": "float8_e8m0fnu"},
+        {"M": 2100, "N": 4096, "K": 7168, "a_scale_dtype": "float8_e8m0fnu", "b_scale_dtype": "float8_e8m0fnu"},
     ],
     batch_dims=("M",),
     per_row=("a", "a_scale"),

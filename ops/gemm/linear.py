@@ -130,6 +130,7 @@ linear_fp8 = define_op(
         _SMALL | QUANTISING | _NORMED,
         _SMALL | AS_SERVED | _GATED,
         {"M": 6, "N": 512, "K": 4096, **QUANTISING},
+        {"M": 600, "N": 32768, "K": 1024, **_NORMED, **QUANTISING},
         {"M": 1500, "N": 4096, "K": 7168, **QUANTISING},
     ],
     edge_cases=[

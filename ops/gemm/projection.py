@@ -85,7 +85,7 @@ output_projection = define_op(
     samples=[
         _SMALL,
         _SMALL | QUANTISING,
-        {"M": 6, "heads": 16, "G": 2, "N": 128, **QUANTISING},
+        {"M": 6, **AS_SERVED},
         {"M": 1100, "heads": 32, "G": 4, **QUANTISING},
     ],
     edge_cases=[
