@@ -37,7 +37,7 @@ def test_hal_names_no_vendor_model_or_op():
 
 
 def test_only_compat_touches_what_is_private_to_torch_or_triton():
-    private = re.compile(r"\b(?:torch|triton)(?:\.\w+)*\._[A-Za-z]\w*")
+    private = re.compile(r"\b(?:torch(?!\.ops\.)|triton)(?:\.\w+)*\._[A-Za-z]\w*")  # Libraries name their own ops.
     found = {name: private.findall(text) for name, text in sources("hal", "ops", "backends").items()}
     assert [name for name, uses in found.items() if uses] == ["hal/compat.py"]
 

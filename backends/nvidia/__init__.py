@@ -1,4 +1,4 @@
-"""TRT-LLM, DeepGEMM, FlashInfer, FlashMLA, cuBLAS and Transformer Engine, and our Hopper kernels.
+"""TRT-LLM, DeepGEMM, FlashInfer, FlashMLA, Humming, cuBLAS, Transformer Engine, the engines, and our Hopper kernels.
 
 A folder for each op family declares them.
 """
@@ -70,6 +70,11 @@ backend = hal.Backend(
             "nor DeepSeek's source since 2026-09-30, which has no Hopper, dense or V4 decode kernels)",
             bundled_as=("vllm.third_party.flashmla.flash_mla_interface",),
         ),
+        "humming": hal.Library("pip install 'humming-kernels>=0.1.18' (not humming); vLLM and SGLang bring it"),
+        "sglang": hal.Library(
+            "pip install sglang; its kernels need nvcc, and serve only where a plan or policy says so"
+        ),
+        "vllm": hal.Library("pip install vllm; its kernels serve only where a plan or policy says so"),
         "sgl_kernel": hal.Library("pip install sglang-kernel, built for this torch"),
         "transformer_engine": hal.Library(
             "pip install 'transformer-engine[pytorch]>=2.17'", aliases=("transformer_engine_torch",)

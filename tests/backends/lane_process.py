@@ -14,7 +14,7 @@ import torch
 
 import hal
 from hal.probe import runner
-from tests.support.helpers import CPU, assert_meets_contract, explain, reasons, sample, with_padded_pages
+from tests.support.helpers import CPU, assert_meets_contract, explain, pages_apart, reasons, sample, with_padded_pages
 from tests.support.probing import run_here
 
 CHANGES = {
@@ -24,6 +24,7 @@ CHANGES = {
     "1-D": lambda rows: rows[0],
     "padded pages": with_padded_pages,
     "all -1": lambda slots: torch.full_like(slots, -1),
+    "pages in units of 576": lambda cache: pages_apart(cache, 576),
     "past both ends": lambda offsets: torch.cat([offsets[:1] - 5, offsets[1:-1], offsets[-1:] + 2**40]),
 }
 

@@ -12,11 +12,11 @@ from hal.backend.discovery import find_kernel
 from hal.op.inputs import META
 from hal.op.registry import registry
 from hal.platforms.devices import parse_simulation
-from tests.support.helpers import ROOT, assert_meets_contract, explain, reasons, run, sample
+from tests.support.helpers import ROOT, assert_meets_contract, explain, pages_apart, reasons, run, sample
 from tests.support.probing import run_here
 
 pytestmark = pytest.mark.lane("nvidia")
-LIBRARIES = "standin_kit", "flashinfer", "deep_gemm", "flash_mla"
+LIBRARIES = "standin_kit", "flashinfer", "deep_gemm", "flash_mla", "humming", "sglang"
 
 
 @pytest.fixture
@@ -81,12 +81,6 @@ def test_flash_mla_takes_a_long_prefill_in_several_calls(machine, monkeypatch, t
     assert (tmp_path / "calls").read_text().count("flash_mla_with_kvcache") == 3
 
 
-def pages_apart(cache, multiple):
-    pages, page_size, width = cache.shape
-    memory = cache.new_full((pages, -(-page_size * width // multiple) * multiple), 0xFF)
-    return memory[:, : page_size * width].unflatten(1, (page_size, width)).copy_(cache)
-
-
 @pytest.mark.parametrize(("multiple", "chosen"), [(576, "nvidia.flash_mla"), (16, "reference")])
 def test_on_sm100_flash_mla_takes_only_pages_a_multiple_of_576_bytes_apart(machine, multiple, chosen):
     machine("sm100", "triton")
@@ -97,3 +91,39 @@ def test_on_sm100_flash_mla_takes_only_pages_a_multiple_of_576_bytes_apart(machi
     assert why.chosen == chosen, reasons(why)
     assert chosen != "reference" or "576 bytes" in reasons(why)["nvidia.flash_mla"]
     assert_meets_contract(call)
+
+
+def mxfp4_experts():
+    return sample("fused_moe", M=2, E=2, H=128, I=128, k=1, w_dtype="int8", limit=10.0, fp8_activations=True).values
+
+
+def format_of(weights):
+    return getattr(weights["w2_scale"], "format", None)
+
+
+def test_experts_are_packed_for_humming_only_where_it_leads_at_every_row_count(machine, monkeypatch):
+    machine("sm90")
+    monkeypatch.setattr("hal.probe.prober.awaits_trial", lambda *_: False)  # They take minutes in the interpreter.
+    monkeypatch.setattr("hal.probe.prober.load", lambda *_: {})
+    values = mxfp4_experts()
+    assert [format_of(hal.pack("fused_moe", rows, **values)) for rows in (1, [1, 8192])] == [None, None]
+    assert format_of(hal.pack("fused_moe", [4096, 8192], **values)) == "nvidia.humming_w4a8_scale"
+
+
+@pytest.mark.parametrize(("codes", "is_held"), [((110, 121), True), ((109, 121), False), ((255, 255), False)])
+def test_scales_that_humming_would_round_are_not_packed_for_its_fp8_kernel(machine, codes, is_held):
+    machine("sm90", "portable", "nvidia.triton_pdl", "nvidia.triton_pdl_invariant", "flashinfer")
+    values = mxfp4_experts()
+    values["w2_scale"].view(torch.uint8)[1, 5] = torch.tensor(codes * 2)
+    values["w2_scale"].view(torch.uint8)[1, 6] -= 40  # Each row has a range of its own.
+    weights = hal.pack("fused_moe", 1, **values)
+    assert format_of(weights) == f"nvidia.humming_{'w4a8' if is_held else 'w4a16'}_scale"
+    for name, weight in weights.items():
+        assert torch.equal(weight.unpack().view(torch.uint8), values[name].view(torch.uint8))
+
+
+def test_a_start_imports_no_engine(machine):
+    machine("sm90", "triton")
+    hal.prepare(["rope", "moe_route", "qkv_prepare", "swiglu_quant", "fused_moe"], "cpu")
+    hal.freeze()
+    assert not {"sglang", "vllm", "humming", "flashinfer"} & set(sys.modules)

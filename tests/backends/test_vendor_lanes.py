@@ -27,8 +27,10 @@ TRIED_ON_A_CALL = {
     ("gemm_fp8_block", "rocm.aiter_shuffled_fnuz"),
     ("qkv_prepare", "hcu.lightop_plain_kv"),
     ("linear_fp8", "rocm.aiter"),
+    ("qkv_prepare", "nvidia.sglang"),
     ("linear_fp8", "rocm.aiter_shuffled"),
 }
+NEED_A_NEWER_RELEASE = {("moe_route", "nvidia.sglang_grouped"), ("moe_route", "nvidia.flashinfer")}
 
 
 def lane(platform, *values):
@@ -66,6 +68,7 @@ def adapters_to_verify(platform):
         if kernel.id.startswith(where.vendor)
         and not kernel.unsupported_on(where)
         and "triton" not in kernel.libraries
+        and (op.name, kernel.id) not in NEED_A_NEWER_RELEASE
         and (smallest_sample(op, kernel, where) or (op.name, kernel.id) not in TRIED_ON_A_CALL)
     ]
 

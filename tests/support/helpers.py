@@ -55,6 +55,12 @@ def with_padded_pages(cache):
     return memory[:, :-576].unflatten(1, (page_size, width)).copy_(cache)
 
 
+def pages_apart(cache, multiple):
+    pages, page_size, width = cache.shape
+    memory = cache.new_full((pages, -(-page_size * width // multiple) * multiple), 0xFF)
+    return memory[:, : page_size * width].unflatten(1, (page_size, width)).copy_(cache)
+
+
 def combine_inputs(tokens=2, hidden=16, dtype=torch.float32):
     return tuple(sample("hc_combine", M=tokens, H=hidden, dtype=dtype).tensors.values())
 

@@ -12,7 +12,7 @@ from backends.common.checks import (
 )
 from backends.common.flash_mla import CACHES
 from backends.common.launch import ceil_pow2
-from backends.nvidia.attention import libraries  # noqa: F401
+from backends.nvidia.attention import libraries, prepare_libraries  # noqa: F401
 from backends.nvidia.runtime import CUDA_PRIORITY, declare_cuda, declare_with_pdl
 from backends.portable import attention as portable
 from ops.attention.cache import PACKED_D, is_packed

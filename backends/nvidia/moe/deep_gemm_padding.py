@@ -46,6 +46,12 @@ def hal_grouped_gemm_unpad_groups(spread_out, offsets, out, M, G, N: tl.constexp
     tl.store(out + rows[:, None] * N + n, values, is_row[:, None] & (n < N))
 
 
+def check_alignment(lib: Any) -> None:
+    """Anyone in the process may set it, and a mismatch is silently wrong."""
+    if TILE.value % lib.alignment():
+        raise RuntimeError(f"DeepGEMM's row alignment is set to {lib.alignment()}, which does not divide {TILE.value}")
+
+
 def launcher(target: Target, a: Tensor, b: Tensor, *_: Tensor, **__: Any) -> Run:
     rows, (groups, columns, K), device, lib = len(a), b.shape, a.device, target.lib
     tiles, sizes = most_tiles(rows, groups, TILE.value), {"M": rows, "G": groups, "BLOCK_G": ceil_pow2(groups + 2)}
@@ -60,10 +66,7 @@ def launcher(target: Target, a: Tensor, b: Tensor, *_: Tensor, **__: Any) -> Run
     start_runtime(lib, device)
 
     def run(a: Tensor, b: Tensor, offsets: Tensor, a_scale: Tensor | None, b_scale: Any, out: Tensor) -> None:
-        if TILE.value % lib.alignment():  # Anyone in the process may set it, and a mismatch is silently wrong.
-            raise RuntimeError(
-                f"DeepGEMM's row alignment is set to {lib.alignment()}, which does not divide {TILE.value}"
-            )
+        check_alignment(lib)
         spread_a, row_groups, spread_out = new_a(), new_groups(), new_spread_out()
         if a_scale is None:
             launch_spread(a, None, offsets, spread_a, None, row_groups)

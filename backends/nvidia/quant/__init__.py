@@ -12,6 +12,7 @@ from backends.common.checks import (
 )
 from backends.common.quant import group_quant_takes
 from backends.nvidia import HOPPER_AND_BLACKWELL, backend
+from backends.nvidia.quant import engines  # noqa: F401
 from backends.nvidia.runtime import declare_with_pdl
 from backends.portable import quant as portable
 from ops.quant import FLOOR

@@ -15,10 +15,12 @@ from tests.backends.scenarios.calls import (
     QUANT,
     SWIGLU,
     block_gemm,
+    experts,
     grouped,
     linear,
     logits,
     mhc,
+    packed,
     topk,
 )
 
@@ -32,7 +34,55 @@ UE8M0 = {"power_of_two": True, "b_scale.format": "nvidia.ue8m0"}
 PREFILL_LOGITS = "indexer_prefill_logits", {"M": 6, "heads": 32, "N": 150, "L": 70, "requests": 2, "ragged": True}
 ON_FLASH_MLA = [(MLA, "nvidia.flash_mla"), (PACKED, "nvidia.flash_mla"), (ONLY_COMPRESSED, "nvidia.flash_mla_bf16")]
 
+SGLANGS_PAGES = "qkv_prepare", {"M": 9, "heads": 3, "page_size": 4}, {"cache": "pages in units of 576"}
+V3_ROUTE = {"M": 3, "k": 8, "scoring": "sigmoid", "bias_dtype": "float32", "groups": 8, "top_groups": 4}
+
+
+def packed_experts(name, *, weights=None, up_first=False, **case):
+    """MXFP4 by default, with an id that a row names twice and ids of no expert."""
+    call = experts(**{"w_dtype": "uint8", "scale_dtype": "float8_e8m0fnu", "limit": 1.0, "has_addend": True, **case})
+    up = f"{name}_up_first" if up_first else name
+    formats = {"w13_scale": f"{up}_scale", "w2_scale": f"{name}_scale"}
+    return packed(
+        call, "nvidia", **formats, **{"w13": up} if weights or up_first else {}, **{"w2": name} if weights else {}
+    )
+
+
 SCENARIOS = [
+    (
+        "nvidia:sm90",
+        "experts and engines",
+        ONLY_ADAPTERS,
+        [
+            (
+                packed_experts("humming_w4a8", weights=True, M=13),
+                "nvidia.humming_w4a8",
+                "nvidia.humming_w4a8_invariant",
+            ),
+            (
+                packed_experts("humming_w4a16", weights=True, fp8_activations=False, id_dtype="int64"),
+                "nvidia.humming_w4a16",
+                "nvidia.humming_w4a16_invariant",
+            ),
+            (packed_experts("humming_w4a8", weights=True, fp8_activations=False), "reference"),
+            (experts(), "nvidia.deep_gemm_fp8"),
+            (SGLANGS_PAGES, "nvidia.sglang", "nvidia.vllm"),
+            (("moe_route", V3_ROUTE), "reference"),
+        ],
+        {},
+    ),
+    (
+        "nvidia:sm100",
+        "experts on Blackwell",
+        ONLY_ADAPTERS | {"STANDIN_NEWER": "deep_gemm,flashinfer,sglang"},
+        [
+            (packed_experts("deep_gemm_w4a8"), "nvidia.deep_gemm_w4a8"),
+            (packed_experts("deep_gemm_w8a8", w_dtype="float8_e4m3fn"), "nvidia.deep_gemm_fp8_packed"),
+            (packed_experts("flashinfer_w4a8", up_first=True), "nvidia.flashinfer_w4a8"),
+            (("moe_route", V3_ROUTE, {"logits": "as built"}), "nvidia.sglang_grouped", "nvidia.flashinfer"),
+        ],
+        {},
+    ),
     (
         "nvidia:sm90",
         "full",

@@ -80,14 +80,14 @@ class Library:
         logged.is_public = True
         return logged
 
-    def torch_op(self, namespace, parameters):
-        """Register the decorated function as `torch.ops.<namespace>.<its name>`, returning nothing."""
+    def torch_op(self, namespace, parameters, returns="()"):
+        """Register the decorated function as `torch.ops.<namespace>.<its name>`."""
 
         def register(implementation):
             op_name = implementation.__name__
             if self.has(op_name):
                 registration = torch.library.Library(namespace, "FRAGMENT")
-                registration.define(f"{op_name}({parameters}) -> ()")
+                registration.define(f"{op_name}({parameters}) -> {returns}")
                 registration.impl(op_name, self.function(implementation), "CPU")
                 self._op_registrations.append(registration)
             return implementation

@@ -19,3 +19,11 @@ def turned(x, cos, sin, interleaved=True):
     out[..., first] = x[..., first] * cos - x[..., second] * sin
     out[..., second] = x[..., second] * cos + x[..., first] * sin
     return out
+
+
+def turned_by(x, table, positions, interleaved=True, offset=None, sign=1):
+    """By a table of cosines and then sines. With an `offset`, the channels from there on turn."""
+    (cos, sin), out = table_rows(table, positions, table.shape[1]).chunk(2, 1), x.float().clone()
+    end = None if offset is None else offset + table.shape[1]
+    out[..., :end] = turned(out[..., :end], cos, sign * sin, interleaved)
+    return out
