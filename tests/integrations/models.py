@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 import transformers
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import ops
 from ops.integrations.transformers import accelerate
@@ -67,6 +68,24 @@ def small_llama(family="Llama", head="ForCausalLM", **changes):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = getattr(transformers, f"{family}Config")(vocab_size=VOCABULARY, **sizes | heads | changes)
     return randomise(getattr(transformers, family + head)(config))
+
+
+def as_stored(folder, **options):
+    """transformers' own loading, less the check by which it dequantises a checkpoint where there is no GPU."""
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def dequantised(folder):
+    settings = transformers.FineGrainedFP8Config(dequantize=True)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings).float()
+
+
+def with_fp32_activations(model):
+    for weight in model.parameters():
+        if weight.dtype == torch.bfloat16:
+            weight.data = weight.data.float()
+    return model
 
 
 def with_routed_copy(stock):

@@ -42,7 +42,7 @@ def test_it_says_what_it_replaced(caplog):
     report = routing(model)
     assert caplog.messages == [f"accelerated DeepseekV4ForCausalLM. {report}"]
     assert "topk_transform in 1" in str(report) and "indexer scores" in report.stock
-    assert report.replaced["model.layers.2.mlp.experts"] == ("grouped_gemm", "swiglu")
+    assert report.replaced["model.layers.2.mlp.experts"] == ("fused_moe",)
     assert {op for names in report.replaced.values() for op in names} == set(ops_run_by(model))
 
 
@@ -50,7 +50,7 @@ def test_transformers_own_switches_turn_attention_and_experts_back(pair):
     stock, routed = pair
     routed.set_attn_implementation("eager")
     routed.set_experts_implementation("eager")
-    report, switched = routing(routed), {"sparse_mla_decode", "grouped_gemm"}
+    report, switched = routing(routed), {"sparse_mla_decode", "fused_moe"}
     assert {"attention", "experts"} <= set(report.stock)
     assert not switched & {*ops_run_by(routed), *(op for names in report.replaced.values() for op in names)}
     assert_close(routed(tokens()).logits, stock(tokens()).logits)
@@ -175,7 +175,7 @@ def subclassed(model):
     ("alter", "cause"),
     [
         (subclassed, "Custom is not a known model"),
-        (lambda model: setattr(model.config, "quantization_config", {"quant_method": "fp8"}), "quantised"),
+        (lambda model: setattr(model.config, "quantization_config", {"quant_method": "gptq"}), "by 'gptq'"),
         (lambda model: setattr(last(model).self_attn, "kv_proj", Wrapped(64, 32)), r"2\.self_attn\.kv_proj .*Wrapped"),
         (lambda model: setattr(last(model).mlp, "forward", print), r"2\.mlp has had its forward replaced"),
         (lambda model: setattr(last(model).mlp.experts, "act_fn", nn.GELU()), "activation GELU"),

@@ -35,7 +35,9 @@ def test_the_ops_run_and_fuse_across_layers(pair):
     others = Counter(name for name in names_in(record) if not name.startswith("mhc"))
     # Three norms in each attention, three in the compressors, and the last. The layers' own are inside the mHC ops.
     assert others.pop("rms_norm") == 13
-    assert others == {"hc_head": 1, "topk_transform": 1, "sparse_mla_decode": 3, "grouped_gemm": 6, "swiglu": 6}
+    assert others.pop("rope") == 12  # Likewise three in each attention, and three for the ratio-4 layer's entries.
+    in_each_layer = dict.fromkeys(("sparse_mla_decode", "moe_route", "fused_moe", "swiglu"), 3)
+    assert others == {"hc_head": 1, "topk_transform": 1, **in_each_layer}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +130,7 @@ def test_decoding_reads_no_value_and_keeps_its_shapes(pair, monkeypatch):
         with Listener():
             for step in steps.split(1, dim=1):
                 pair[1](step, past_key_values=cache)
-    assert "sort" in heard
+    assert "cat" in heard
     assert not {"_local_scalar_dense", "nonzero", "bincount", "masked_select", "lift_fresh", "index_add_"} & set(heard)
     assert shapes[0] == shapes[1]
 
@@ -152,6 +154,8 @@ def test_recorded_outputs(pair, output):
         "layers.2.post_attention_layernorm",
         "layers.1.self_attn.compressor",
         "layers.1.self_attn.compressor.indexer",
+        "layers.0.mlp.gate.score_fn",
+        "layers.1.mlp.gate.score_fn",
         "layers.1.mlp.experts.act_fn",
         "layers.1.mlp.shared_experts.act_fn",
         "hc_head.input_norm",
@@ -160,7 +164,7 @@ def test_recorded_outputs(pair, output):
 def test_a_hook_on_a_fused_module_still_steers_the_model(pair, name):
     def steer(module, args, output):
         first = output[0] if isinstance(output, tuple) else output
-        first.mul_(0.5) if first.is_floating_point() else first.clamp_(max=0)
+        first.mul_(first.sigmoid()) if first.is_floating_point() else first.clamp_(max=0)
 
     unsteered = pair[0](tokens()).logits
     for model in pair:

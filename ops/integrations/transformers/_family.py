@@ -11,6 +11,10 @@ from ops.integrations.transformers._routed import Routed
 class Family:
     """The models of one of transformers' modeling files. As it is, it only exchanges classes."""
 
+    quant_methods: tuple[str, ...] = ()
+    quantised: tuple[type, ...] = ()
+    """The classes that those methods bring. `objection` checks their weights' dtypes."""
+
     def __init__(self, routed: Sequence[type[Routed]], stock: dict[str, str]) -> None:
         self.replacements: dict[type, type[Routed]] = {cls.__bases__[-1]: cls for cls in routed}
         self.source = routed[0].__bases__[-1].__module__
@@ -27,4 +31,4 @@ class Family:
         return module.ops if isinstance(module, Routed) else ()
 
     def stock_parts(self, model: PreTrainedModel) -> dict[str, str]:
-        return {**self._stock, "projections, embeddings and rotary positions": "no op computes them"}
+        return dict(self._stock)

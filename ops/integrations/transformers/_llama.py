@@ -33,7 +33,10 @@ class RoutedQwen3RMSNorm(RoutedNorm, Qwen3RMSNorm): ...
 class RoutedQwen3MLP(RoutedMlp, Qwen3MLP): ...
 
 
-_STOCK = {"attention": "its keys and values are apart, and the attention ops take one tensor that is both"}
+_STOCK = {
+    "attention": "its keys and values are apart, and the attention ops take one tensor that is both",
+    "projections, embeddings and rotary positions": "they are not routed",
+}
 
 LLAMA_STYLE = {
     "Llama": Family([RoutedLlamaRMSNorm, RoutedLlamaMLP], _STOCK),

@@ -11,6 +11,7 @@ from ops._common import ACTIVATIONS
 from ops.integrations.transformers._dense import SILU
 from ops.integrations.transformers._family import Family
 from ops.integrations.transformers._llama import LLAMA_STYLE
+from ops.integrations.transformers._placement import change_class, has_foreign_forward
 from ops.integrations.transformers._routing import Routing
 from ops.integrations.transformers._v4 import DEEPSEEK_V4
 
@@ -21,8 +22,13 @@ _ACTIVATION_SOURCES = ("transformers.activations", "torch.nn.modules.activation"
 
 def route(model: Any) -> None:
     family = _family_of(model)
-    if getattr(model.config, "quantization_config", None) is not None:
-        raise ArgumentError(f"cannot accelerate {type(model).__name__}: it is quantised")
+    if (settings := getattr(model.config, "quantization_config", None)) is not None:
+        method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
+        if (method := getattr(method, "value", method)) not in family.quant_methods:
+            known = " or ".join(map(repr, family.quant_methods)) or "no method"
+            raise ArgumentError(
+                f"cannot accelerate {type(model).__name__}: it is quantised by {method!r}; {known} is routed for it"
+            )
     for name, module in model.named_modules():
         if objection := _objection(module, family) or family.objection(module):
             raise ArgumentError(f"cannot accelerate {type(model).__name__}: {name or 'the model'} {objection}")
@@ -30,7 +36,7 @@ def route(model: Any) -> None:
     family.connect(model)
     for module in model.modules():
         if routed := family.replacements.get(type(module)):
-            module.__class__ = routed
+            change_class(module, routed)
     logger.info("accelerated %s. %s", type(model).__name__, routing_of(model))
 
 
@@ -50,19 +56,22 @@ def _family_of(model: object) -> Family:
 
 def _objection(module: nn.Module, family: Family) -> str | None:
     kind = type(module)
-    is_stock = kind in _BUILDING_BLOCKS or kind.__module__ in (family.source, *_ACTIVATION_SOURCES)
+    is_stock = kind in (*_BUILDING_BLOCKS, *family.replacements) or kind.__module__ in (
+        family.source,
+        *_ACTIVATION_SOURCES,
+    )
     if not is_stock and kind not in family.replacements.values():
         return f"is a {_full_name(module)}, which the stock model does not have"
-    if "forward" in vars(module):
-        return "has had its forward replaced, as a device map or a kernel library does"
-    if kind in family.replacements and getattr(kind.forward, "__module__", None) != family.source:
+    if has_foreign_forward(module):
+        return "has had its forward replaced, as by a kernel library or a hook that is not a device map's"
+    if kind in family.replacements and getattr(kind.forward, "__module__", None) != kind.__module__:
         return f"is a {kind.__name__}, whose forward has been patched"
     if hasattr(module, "act_fn") and type(module.act_fn) not in SILU:
         return f"has the activation {type(module.act_fn).__name__}, and swiglu computes only SiLU"
     for name, weight in module.named_parameters(recurse=False):
         if type(weight) is not nn.Parameter:
-            return f"holds {name} as a {type(weight).__name__}; quantised and sharded weights are not supported"
-        if weight.dtype not in ACTIVATIONS:
+            return f"holds {name} as a {type(weight).__name__}; tensor subclasses and sharded weights are not supported"
+        if weight.dtype not in ACTIVATIONS and not isinstance(module, family.quantised):
             return f"holds {name} in {weight.dtype}, and the ops take bf16, fp16 or fp32"
     return None
 

@@ -5,6 +5,7 @@ from typing import ClassVar
 from torch import nn
 
 from hal import compat
+from ops.integrations.transformers._placement import has_foreign_forward, is_offloaded
 
 IMPLEMENTATION = "hal"
 """Our name in transformers' attention, mask and experts registries."""
@@ -22,7 +23,9 @@ class Routed(nn.Module):
 def is_watched(module: nn.Module) -> bool:
     """Whether someone's hook or wrapper expects this module to be called, and may change what passes through."""
     hooks = compat.hooks_on(module)
-    return hooks is None or bool(hooks[1]) or not all(map(_only_records, hooks[0])) or "forward" in module.__dict__
+    if hooks is None or hooks[1] or not all(map(_only_records, hooks[0])):
+        return True
+    return "forward" in module.__dict__ and (has_foreign_forward(module) or is_offloaded(module))
 
 
 def _only_records(hook: object) -> bool:
@@ -31,5 +34,5 @@ def _only_records(hook: object) -> bool:
 
 
 def may_bypass(module: nn.Module, *classes: type) -> bool:
-    """Whether an op may do this module's work without calling it."""
+    """Whether an op may do this module's work without calling it. A device map may have put its weights elsewhere."""
     return type(module) in classes and not is_watched(module)

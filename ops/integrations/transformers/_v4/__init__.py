@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts, DeepseekV4MLP
 
 from ops.integrations.transformers._dense import RoutedMlp
 from ops.integrations.transformers._family import Family
 from ops.integrations.transformers._routed import IMPLEMENTATION
-from ops.integrations.transformers._v4 import experts
+from ops.integrations.transformers._v4 import experts, quantised
 from ops.integrations.transformers._v4.attention import RoutedAttention
 from ops.integrations.transformers._v4.compression import RoutedIndexer
 from ops.integrations.transformers._v4.norms import RoutedRMSNorm, RoutedUnweightedRMSNorm
@@ -27,10 +28,15 @@ class RoutedSharedExpert(RoutedMlp, DeepseekV4MLP): ...
 
 
 class _DeepseekV4(Family):
+    quant_methods, quantised = ("fp8",), quantised.QUANTISED
+
     def objection(self, module: nn.Module) -> str | None:
-        if isinstance(module, DeepseekV4MLP | DeepseekV4Experts) and not 0 < module.limit < math.inf:
+        if (
+            isinstance(module, DeepseekV4MLP | DeepseekV4Experts | FP8Experts)
+            and not 0 < (module.limit or 0) < math.inf
+        ):
             return f"has the swiglu_limit {module.limit}, and swiglu takes a finite one above 0"
-        return None
+        return quantised.objection(module) if isinstance(module, self.quantised) else None
 
     def connect(self, model: PreTrainedModel) -> None:
         base: Any = model.base_model
@@ -43,11 +49,12 @@ class _DeepseekV4(Family):
         model.set_experts_implementation(IMPLEMENTATION)
 
     def ops_of(self, module: nn.Module) -> tuple[str, ...]:
-        if isinstance(module, DeepseekV4Experts):
+        if isinstance(module, DeepseekV4Experts | quantised.RoutedFP8Experts):
             config: Any = module.config
             return experts.OPS if config._experts_implementation == IMPLEMENTATION else ()
-        if isinstance(module, RoutedAttention) and module.config._attn_implementation != IMPLEMENTATION:
-            return ()
+        if isinstance(module, RoutedAttention):
+            projection = ("output_projection",) * isinstance(module.o_a_proj, quantised.RoutedFP8GroupedLinear)
+            return (*module.ops, *projection) if module.config._attn_implementation == IMPLEMENTATION else ()
         return super().ops_of(module)
 
     def stock_parts(self, model: PreTrainedModel) -> dict[str, str]:
@@ -74,9 +81,15 @@ DEEPSEEK_V4 = _DeepseekV4(
         RoutedAttention,
         RoutedIndexer,
         RoutedSharedExpert,
+        experts.RoutedTopKRouter,
+        experts.RoutedHashRouter,
+        quantised.RoutedFP8Linear,
+        quantised.RoutedFP8GroupedLinear,
+        quantised.RoutedFP8Experts,
     ],
     {
         "indexer scores": "indexer_logits takes fp8 keys, which would change the entries that are chosen",
-        "routers and the compressors' pooling": "no op computes them",
+        "the compressors' pooling": "compress_kv keeps its state in pages, and transformers' cache does not",
+        "embeddings and unquantised projections": "no op computes them",
     },
 )

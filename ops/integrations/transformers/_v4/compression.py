@@ -11,7 +11,7 @@ import ops
 from ops.indexer import TopK
 from ops.integrations.transformers._routed import Routed, may_bypass
 from ops.integrations.transformers._v4.pages import PAGE_SIZE, all_slots, padded, page_table
-from ops.integrations.transformers._v4.rotary import rotated, turns_of
+from ops.integrations.transformers._v4.rotary import Angles, angles_of, rotated
 
 
 def compressed_lists(
@@ -33,7 +33,7 @@ def compressed_lists(
 
 
 class RoutedIndexer(Routed, DeepseekV4Indexer):
-    ops = ("topk_transform",)
+    ops = ("rope", "topk_transform")
 
     def forward(
         self, hidden_states: Tensor, q_residual: Tensor, position_ids: Tensor, past_key_values: Any, layer_idx: int
@@ -49,12 +49,17 @@ class RoutedIndexer(Routed, DeepseekV4Indexer):
         if not count:
             nothing = keys.new_empty(batch * queries, 0, dtype=torch.int32)
             return TopK(nothing, nothing)
-        turns = turns_of(*self.rotary_emb(hidden_states, position_ids=position_ids, layer_type=self.rope_layer_type))
-        q = rotated(torch.unflatten(self.q_b_proj(q_residual), -1, (-1, self.head_dim)), turns)
+        angles = _angles(self, hidden_states, position_ids)
+        q = rotated(torch.unflatten(self.q_b_proj(q_residual), -1, (-1, self.head_dim)), angles)
         scores = self.scorer(q, padded(keys), hidden_states).detach().float().flatten(0, 1)
         closed = ((position_ids + 1) // self.compress_rate).clamp_(max=count).expand(batch, queries)
         table = page_table(batch, queries, count, keys.device)
         return ops.topk_transform(scores, closed.int().flatten(), table, k=self.index_topk, page_size=PAGE_SIZE)
+
+
+def _angles(module: DeepseekV4CSACompressor | DeepseekV4Indexer, tokens: Tensor, positions: Tensor) -> Angles:
+    cos, sin = module.rotary_emb(tokens, position_ids=positions, layer_type=module.rope_layer_type)
+    return angles_of(cos, sin, tokens.shape[0])
 
 
 def _entries(module: DeepseekV4CSACompressor | DeepseekV4Indexer, name: str, tokens: Tensor, state: Any) -> Tensor:
@@ -71,8 +76,7 @@ def _entries(module: DeepseekV4CSACompressor | DeepseekV4Indexer, name: str, tok
         shares = _overlapped(gates, earlier[1], -torch.inf).softmax(2, dtype=torch.float32).to(values.dtype)
         fresh = module.kv_norm((_overlapped(values, earlier[0], 0.0) * shares).sum(2))
         positions = torch.arange(start, start + count * rate, rate, device=fresh.device).unsqueeze(0)
-        turns = turns_of(*module.rotary_emb(fresh, position_ids=positions, layer_type=module.rope_layer_type))
-        fresh = rotated(fresh.unsqueeze(2), turns).squeeze(2)
+        fresh = rotated(fresh.unsqueeze(2), _angles(module, fresh, positions)).squeeze(2)
     else:
         fresh = values.new_empty(len(values), 0, depth)
     return fresh if state is None else state.update_compressor_states(name, fresh)

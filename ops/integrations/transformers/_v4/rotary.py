@@ -1,17 +1,26 @@
-"""V4's rotary positions as one complex product, which takes a third of the stock function's launches."""
+"""transformers' cosines and sines as the table that the ops take, with a row for each token."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-
-def turns_of(cos: Tensor, sin: Tensor) -> Tensor:
-    """From two [B, S, pairs] to complex [B, S, 1, pairs]."""
-    return torch.complex(cos.float(), sin.float()).unsqueeze(2)
+import ops
 
 
-def rotated(x: Tensor, turns: Tensor) -> Tensor:
+class Angles(NamedTuple):
+    positions: Tensor
+    cos_sin: Tensor
+
+
+def angles_of(cos: Tensor, sin: Tensor, batch: int) -> Angles:
+    """From two [B or 1, S, pairs]."""
+    table = torch.cat([cos, sin], -1).float().flatten(0, 1)
+    rows = torch.arange(table.shape[0], device=table.device).view(cos.shape[:2])
+    return Angles(rows.expand(batch, -1).flatten(), table)
+
+
+def rotated(x: Tensor, angles: Angles, inverse: bool = False) -> Tensor:
     """x [B, S, heads, D] with its last pairs of neighbours turned."""
-    width = 2 * turns.shape[-1]
-    fixed, moving = x.split_with_sizes([x.shape[-1] - width, width], -1)
-    pairs = torch.unflatten(moving.to(torch.float32, memory_format=torch.contiguous_format, copy=True), -1, (-1, 2))
-    return torch.cat([fixed, torch.view_as_real(torch.view_as_complex(pairs) * turns).flatten(-2).to(x.dtype)], -1)
+    offset = x.shape[-1] - angles.cos_sin.shape[1]
+    return ops.rope(x.flatten(0, 1), *angles, interleaved=True, offset=offset, inverse=inverse).view(x.shape)

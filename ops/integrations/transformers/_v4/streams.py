@@ -67,12 +67,13 @@ class Relay:
         self._layers = list(layers)
         self._held: tuple[nn.Module, Tensor, tuple[Tensor, ...]] | None = None
 
-    def successor(self, layer: "RoutedDecoderLayer") -> "RoutedDecoderLayer | None":
+    def successor(self, layer: "RoutedDecoderLayer", device: torch.device) -> "RoutedDecoderLayer | None":
         """The next layer, if it is sure to get this one's output as it is."""
         pair = self._layers[layer.layer_idx : layer.layer_idx + 2]
         if len(pair) < 2 or pair[0] is not layer or not isinstance(following := pair[1], RoutedDecoderLayer):
             return None
-        return following if layer.is_undisturbed() and following.is_undisturbed() and following.can_fuse() else None
+        is_direct = layer.is_undisturbed() and following.is_undisturbed()
+        return following if is_direct and following.can_fuse(device) else None
 
     def give(self, layer: nn.Module, hidden_states: Tensor, mixed: tuple[Tensor, ...]) -> None:
         self._held = layer, hidden_states, mixed
@@ -87,11 +88,12 @@ def start_relay(model: DeepseekV4Model, args: Any, kwargs: dict[str, Any]) -> tu
     return args, {**kwargs, "hal_relay": Relay(model.layers)}
 
 
-def _can_fuse(site: DeepseekV4HyperConnection, norm: Any) -> bool:
+def _can_fuse(site: DeepseekV4HyperConnection, norm: Any, device: torch.device) -> bool:
     return (
         may_bypass(site, RoutedHyperConnection)
         and may_bypass(norm, RoutedRMSNorm)
         and may_bypass(site.input_norm, RoutedUnweightedRMSNorm)
+        and site.fn.device == norm.weight.device == device
         and norm.variance_epsilon == site.input_norm.eps  # The op has one epsilon for both.
     )
 
@@ -99,8 +101,9 @@ def _can_fuse(site: DeepseekV4HyperConnection, norm: Any) -> bool:
 class RoutedDecoderLayer(Routed, DeepseekV4DecoderLayer):
     ops = ("mhc_pre", "mhc_post_pre", "mhc_post")
 
-    def can_fuse(self) -> bool:
-        return _can_fuse(self.attn_hc, self.input_layernorm) and _can_fuse(self.ffn_hc, self.post_attention_layernorm)
+    def can_fuse(self, device: torch.device) -> bool:
+        before_attention = _can_fuse(self.attn_hc, self.input_layernorm, device)
+        return before_attention and _can_fuse(self.ffn_hc, self.post_attention_layernorm, device)
 
     def is_undisturbed(self) -> bool:
         """A hook may change the streams in place, and a checkpointed layer is run again without its neighbours."""
@@ -110,7 +113,7 @@ class RoutedDecoderLayer(Routed, DeepseekV4DecoderLayer):
         relay: Relay | None = kwargs.pop("hal_relay", None)
         mixed = relay.take(self, hidden_states) if relay else None
         if mixed is None:
-            if not self.can_fuse():
+            if not self.can_fuse(hidden_states.device):
                 return super().forward(hidden_states, input_ids, **kwargs)
             residual = hidden_states.flatten(0, 1)
             mixed = residual, *_mix(ops.mhc_pre, self.attn_hc, residual, norm_weight=self.input_layernorm.weight)
@@ -125,7 +128,7 @@ class RoutedDecoderLayer(Routed, DeepseekV4DecoderLayer):
         mixed = _mix(ops.mhc_post_pre, self.ffn_hc, *pending(attended, mixed), norm_weight=norm_weight)
         last = pending(self.mlp(_by_request(mixed[1], tokens), input_ids=input_ids), mixed)
 
-        if relay is None or (following := relay.successor(self)) is None:
+        if relay is None or (following := relay.successor(self, hidden_states.device)) is None:
             return _by_request(ops.mhc_post(*last), tokens)
         mixed = _mix(ops.mhc_post_pre, following.attn_hc, *last, norm_weight=following.input_layernorm.weight)
         streams = _by_request(mixed[0], tokens)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,10 @@ class Window:
     """How many keys each request is taken to have."""
     dense: Callable[[], Tensor]
     """Builds the mask that eager attention takes."""
+
+    def to(self, device: torch.device | str | int | None, non_blocking: bool = False) -> "Window":
+        """A device map's hook calls this, as it does for a tensor."""
+        return replace(self, slots=self.slots.to(device, non_blocking=non_blocking))
 
 
 def window_mask(**request: Any) -> Window | Tensor:
