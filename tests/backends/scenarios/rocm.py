@@ -105,7 +105,7 @@ SCENARIOS = [
     (
         "rocm:gfx950",
         "decode step",
-        ONLY_ADAPTERS | {"HAL_LOSSY": "gemm_bf16_fp32"},
+        ONLY_ADAPTERS | {"STANDIN_NEWER": "aiter", "HAL_LOSSY": "gemm_bf16_fp32,moe_route"},
         [
             (TUNED_GEMM, "rocm.aiter_tuned", "rocm.aiter_triton", "rocm.aiter"),
             (eight_heads("float8_e4m3fn"), "rocm.aiter"),
@@ -125,14 +125,6 @@ SCENARIOS = [
             (ONLY_COMPRESSED, "rocm.aiter_paged", "rocm.aiter"),
             (WHOLE_TILES, "rocm.aiter_paged"),
             (WHOLE_TILES_OF_A_POOL, "rocm.aiter_paged", "rocm.aiter"),
-        ],
-        {},
-    ),
-    (
-        "rocm:gfx950",
-        "V4's weights",
-        ONLY_ADAPTERS | {"STANDIN_NEWER": "aiter", "HAL_LOSSY": "moe_route"},
-        [
             (mxfp4(limit=1.0, has_addend=True, id_dtype="int64"), "rocm.aiter_mxfp4"),
             (mxfp4(M=5), "reference"),
             (mxfp4(E=4), "reference"),
