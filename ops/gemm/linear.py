@@ -51,8 +51,8 @@ def _row_by_row(x: Tensor, weight: Tensor, scale: Tensor, **options: Any) -> Ten
 def check_weight(args: Arguments, weight: Tensor, scale: Tensor, *groups: str) -> None:
     args.tensor("weight", weight, (*groups, "N", "K"), FP8, dtype_as="weight_dtype")
     args.positive("weight", *groups, "N", "K")
-    shape = *groups, blocks(args.case["N"]), blocks(args.case["K"])
-    args.tensor("scale", scale, shape, SCALES, dtype_as="scale_dtype")
+    n_blocks, k_blocks = blocks(args.case["N"]), blocks(args.case["K"])
+    args.tensor("scale", scale, (*groups, n_blocks, k_blocks), SCALES, dtype_as="scale_dtype")
 
 
 def check_permissions(args: Arguments, fp8_activations: bool, constant_weight: bool, **_: Any) -> None:

@@ -38,8 +38,9 @@ def each_row_times(rows: Tensor, weight: Tensor) -> Tensor:
 def check_scales(args: Arguments, a_scale: Any, b_scale: Any, *groups: str, dtypes: Any = torch.float32) -> None:
     """A case names a scale's dtype only if it is not f32, as plans from before e8m0 have it."""
     n_blocks, k_blocks = blocks(args.case["N"]), blocks(args.case["K"])
-    for name, scale, leading in ("a_scale", a_scale, ("M",)), ("b_scale", b_scale, (*groups, n_blocks)):
-        args.tensor(name, scale, (*leading, k_blocks), dtypes)
+    args.tensor("a_scale", a_scale, ("M", k_blocks), dtypes)
+    args.tensor("b_scale", b_scale, (*groups, n_blocks, k_blocks), dtypes)
+    for name, scale in ("a_scale", a_scale), ("b_scale", b_scale):
         if scale.dtype != torch.float32:
             args.case[f"{name}_dtype"] = dtype_name(scale.dtype)
 

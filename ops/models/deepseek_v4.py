@@ -1,5 +1,6 @@
 """DeepSeek-V4 Flash and Pro."""
 
+from hal.op.arguments import Case
 from ops.models import Preset
 
 
@@ -11,7 +12,7 @@ def _preset(
     mlp = (2 * expert_width, hidden), (hidden, expert_width)
     projections = (q_rank + 512, hidden), (heads * 512, q_rank), (hidden, o_groups * 1024), *mlp
     served = tokens | {"fp8_activations": True, "constant_weight": True}
-    prologues = {}, {"norm_dtype": "bfloat16"}, {}, {}, {"swiglu": True, "limit": 10.0}
+    prologues: tuple[Case, ...] = {}, {"norm_dtype": "bfloat16"}, {}, {}, {"swiglu": True, "limit": 10.0}
     router = tokens | {"E": experts, "scoring": "sqrt_softplus"}
     routed = streams | {"E": experts, "I": expert_width, "limit": 10.0, "fp8_activations": True, "has_addend": True}
     return {

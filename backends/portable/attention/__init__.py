@@ -56,7 +56,7 @@ def _prepare_takes(platform: hal.Platform, q: Tensor, *tensors: Tensor, **_: Any
 
 
 def _compress_takes(platform: hal.Platform, *tensors: Tensor, **_: Any) -> str | None:
-    _, _, _, norm_weight, *_, cache, _ = tensors
+    norm_weight, cache = tensors[3], tensors[-2]
     return require(narrow_heads(len(norm_weight)), word_aligned_pages(cache))
 
 
