@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import hal
 from ops import deepseek_v4
 
 STEPS = 12
@@ -87,6 +88,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
+    hal.prepare(deepseek_v4.OPS)
     with tempfile.TemporaryDirectory() as spare:
         ratios = (4, 128, 4, 128)
         folder = arguments.folder or deepseek_v4.write_random_checkpoint(spare, ratios, tiny=False, device="cuda")

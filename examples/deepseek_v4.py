@@ -69,6 +69,7 @@ def generate(folder: Path, arguments: argparse.Namespace) -> None:
     if len(prompt) + arguments.steps > config.max_position_embeddings:
         sys.exit(f"error: the prompt and --steps exceed the model's {config.max_position_embeddings} positions")
 
+    hal.prepare(deepseek_v4.OPS, device)  # Side by side. First calls would try their kernels one after another.
     rows = [1, min(len(prompt), CHUNK)]
     model = deepseek_v4.load(folder, device, max_length=len(prompt) + arguments.steps, rows=rows)
     runner = deepseek_v4.Runner(model, chunk=rows[1])
