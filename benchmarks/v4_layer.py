@@ -1,81 +1,43 @@
 """The GPU time of a DeepSeek-V4 layer in decode and in prefill, and where it goes.
 
-Decode is the span of a step's graph from the embedding to the last norm, over the layers: the median of 12 steps, by
-the profiler. Prefill is the time in which a kernel runs. HAL_DETERMINISM=batch and HAL_DISABLE=nvidia apply as ever.
+Decode is the span of a step's graph from the embedding to the last norm, over the layers. Prefill is the time in which
+any kernel of the step runs. HAL_DETERMINISM=batch and HAL_DISABLE=nvidia apply as ever.
 """
 
 import argparse
-import collections
 import json
-import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from timeline import STEPS, embedding_to_norm, profiled, replays, report_decode, report_prefill
 
 import hal
 from ops import deepseek_v4
 
-STEPS = 12
 
-
-class Kernel(NamedTuple):
-    end: float
-    start: float
-    name: str
-
-
-def profiled(step: Callable[[], object]) -> list[Kernel]:
-    """From the embedding to the last norm, in the order in which they end."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
-        torch.cuda.synchronize()
-    events = (event for event in profile.events() or () if event.device_type.name == "CUDA")
-    kernels = sorted(Kernel(event.time_range.end, event.time_range.start, event.name) for event in events)
-    first = next(index for index, kernel in enumerate(kernels) if "mhc" in kernel.name) - 1
-    last = max(index for index, kernel in enumerate(kernels) if "rms_norm" in kernel.name)
-    return kernels[first : last + 1]
-
-
-def shares(kernels: list[Kernel]) -> collections.Counter[str]:
-    """Kernels overlap, so each counts from the end of the one before."""
-    spent: Any = collections.Counter()
-    for before, kernel in zip([Kernel(0, 0, ""), *kernels], kernels, strict=False):
-        spent[kernel.name[:90]] += kernel.end - max(before.end, kernel.start)
-    return spent
-
-
-def report(title: str, us: float, kernels: list[Kernel], layers: int) -> dict[str, Any]:
-    print(f"{title}: {us / layers:.1f} us and {len(kernels) / layers:.1f} launches a layer", flush=True)
-    counts, parts = collections.Counter(kernel.name[:90] for kernel in kernels), shares(kernels).most_common()
-    for name, spent in parts:
-        print(f"  {spent / layers:8.1f} us {counts[name] / layers:5.2f} x  {name}")
-    return {"title": title, "us": us / layers, "kernels": {name: spent / layers for name, spent in parts}}
+def _prompts(model: deepseek_v4.Model, requests: int, length: int) -> list[list[int]]:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(2, model.config.vocab_size, (requests, length), generator=generator).tolist()
 
 
 def prefilled(model: deepseek_v4.Model, requests: int, length: int) -> Callable[[], object]:
     """Returns a greedy decode step of all the requests, which has run once."""
-    runner, generator = deepseek_v4.Runner(model, requests, chunk=length), torch.Generator().manual_seed(0)
-    prompts = torch.randint(2, model.config.vocab_size, (requests, length), generator=generator).tolist()
-    steps = runner.generate(prompts, 2 + STEPS)
+    steps = deepseek_v4.Runner(model, requests, chunk=length).generate(_prompts(model, requests, length), 2 + STEPS)
     next(steps), next(steps)
     return lambda: next(steps)
 
 
 def decode(step: Callable[[], object], requests: int, layers: int) -> dict[str, Any]:
-    runs = [profiled(step) for _ in range(STEPS)]
-    span, kernels = statistics.median_low((kernels[-1].end - kernels[0].start, kernels) for kernels in runs)
-    return report(f"decode, {requests} request{'s' * (requests > 1)}", span, kernels, layers)
+    return report_decode(requests, map(embedding_to_norm, replays(step)), layers)
 
 
 def prefill(model: deepseek_v4.Model, length: int) -> dict[str, Any]:
-    runner = deepseek_v4.Runner(model, chunk=length)
-    prompt = torch.randint(2, model.config.vocab_size, (length,), generator=torch.Generator().manual_seed(1)).tolist()
-    runs = [profiled(lambda: list(runner.generate([prompt], 1))) for _ in range(4)][1:]
-    busy, kernels = statistics.median_low((sum(shares(kernels).values()), kernels) for kernels in runs)
-    return report(f"prefill, {length} tokens", busy, kernels, len(model.layers))
+    runner, prompts = deepseek_v4.Runner(model, chunk=length), _prompts(model, 1, length)
+    runs = [profiled(lambda: list(runner.generate(prompts, 1))) for _ in range(4)]
+    return report_prefill(length, runs[1:], len(model.layers))
 
 
 def main() -> None:

@@ -1,13 +1,14 @@
 """Two layers of DeepSeek-V4 at Flash's widths, whole and as one rank of four."""
 
 import gc
+import re
 import shutil
 
 import pytest
 import torch
 
 import hal
-from benchmarks.v4_layer import profiled
+from benchmarks.timeline import embedding_to_norm, profiled
 from ops.deepseek_v4 import Runner, load, write_random_checkpoint
 from tests.deepseek_v4.faults import FAULTS, plant
 from tests.deepseek_v4.sublayers import beyond, errors_of, record_transformers
@@ -48,13 +49,9 @@ def test_no_torch_kernel_runs_inside_a_layer(device, folder, ranks):
         runner.feed(tokens)
         if len(tokens.get(0, ())) > 1:
             runner.rewind(0, 0)
-        names = [kernel.name for kernel in profiled(lambda tokens=tokens: runner.feed(tokens))[1:]]
+        names = [kernel.name for kernel in embedding_to_norm(profiled(lambda tokens=tokens: runner.feed(tokens)))[1:]]
         assert len(names) > 30
-        assert [
-            name
-            for name in names
-            if not any(w in name for w in ("hal_", "deep_gemm", "flash_fwd", "sm90::", "humming", "mla"))
-        ] == []
+        assert [name for name in names if re.search("at::|at_cuda|^Mem(cpy|set)", name)] == []
 
 
 @FLASH
