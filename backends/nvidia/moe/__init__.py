@@ -10,7 +10,7 @@ from backends.common.checks import (
     has_aligned_rows,
     require,
 )
-from backends.nvidia.moe import fused_libraries, libraries, route_libraries  # noqa: F401
+from backends.nvidia.moe import fused_libraries, libraries, mxfp4_kernels, route_libraries  # noqa: F401
 from backends.nvidia.runtime import CUDA_PRIORITY, declare_cuda, declare_with_pdl
 from backends.portable import moe as portable
 from ops.moe import result_dtype

@@ -1,0 +1,396 @@
+// The two GEMMs of fused_moe on MXFP4, over rows sorted by expert.
+//
+// A block stays on its SM and draws tiles: a group of at most TOKENS rows, by 256 rows of their expert's weights.
+// The weights are wgmma's left operand, so a group is padded only to a multiple of 8. Four warpgroups take 64 rows each;
+// while one widens its weights, the others keep the tensor cores busy. A fifth feeds the pipeline.
+// In the first GEMM a tile is 128 rows of the gate and 128 of up, and gives one chunk of the second's input.
+//
+// Defined by the caller: IS_DOWN, N (the result's columns), K, TOKENS, CHUNKS (in a stage), STAGES, SHARED_BYTES,
+// and IS_SCALED for inputs in e4m3 with a scale for each row.
+
+#include "mxfp4_e4m3.cuh"
+#include "wgmma_from_registers.cuh"
+
+constexpr int WARPS = 16, HALF_ROWS = 128, TILE_COLUMNS = IS_DOWN ? 2 * HALF_ROWS : HALF_ROWS;
+constexpr int INPUT_BYTES = IS_SCALED ? 1 : 2, PANELS = INPUT_BYTES * CHUNKS;  // Of 128 bytes, the swizzle's width.
+constexpr int STEPS = K / (CHUNKS * CHUNK), SECOND_HALF = IS_DOWN ? HALF_ROWS : N;
+constexpr int TILES_AHEAD = 16;
+// Scales come for several steps at once, since a row has only 4 bytes for a chunk.
+constexpr int SCALE_STEPS = K % 512 || NARROW ? 1 : 4 / CHUNKS, SCALE_STAGES = (STAGES + 2 * SCALE_STEPS - 2) / SCALE_STEPS;
+constexpr int INPUT_SCALE_STAGES = STAGES / STEPS + 1;
+// The second GEMM then waits for each group's rows, not for the whole of the first.
+constexpr bool OVERLAPS = !IS_SCALED && USE_PDL && EARLY;
+
+struct __align__(16) Tile {
+  short expert, rows;  // No rows: there are no more tiles.
+  int group, first_row, first_column;
+};
+
+struct __align__(1024) SharedStorage {
+  Uint4 inputs[STAGES][PANELS][TOKENS][8];
+  Uint4 weights[STAGES][2 * HALF_ROWS][CHUNKS][4];
+  unsigned char scales[SCALE_STAGES][2 * HALF_ROWS + 8][SCALE_STEPS][CHUNKS][CHUNK_SCALES];  // A gap after 32 rows.
+  float input_scales[INPUT_SCALE_STAGES][TOKENS];
+  int sources[TOKENS];
+  Tile tiles[TILES_AHEAD];
+  Mbarrier full_barriers[STAGES], empty_barriers[STAGES];
+};
+static_assert(sizeof(SharedStorage) <= SHARED_BYTES && STAGES + 1 < TILES_AHEAD);
+
+struct Problem {
+  const char* inputs;
+  const float* input_scales;
+  const int* tokens;
+  const unsigned char* scales;
+  Schedule* schedule;
+  Half* out;
+  float limit;
+};
+
+struct Pipeline : PipelineState<STAGES> {
+  unsigned scale_step = 0;
+
+  __device__ void advance() {
+    PipelineState::advance();
+    if (++scale_step == SCALE_STAGES * SCALE_STEPS) scale_step = 0;
+  }
+  __device__ auto& scales(SharedStorage& shared, int row) const {
+    return shared.scales[scale_step / SCALE_STEPS][row + row / 32][scale_step % SCALE_STEPS];
+  }
+};
+
+// Calls `load` with each stage of the tile once it is empty, and the step.
+template <typename Load>
+__device__ void for_each_stage(SharedStorage& shared, Pipeline& pipeline, Load load) {
+#pragma unroll 1
+  for (int step = 0; step < STEPS; ++step, pipeline.advance()) {
+    shared.empty_barriers[pipeline.stage].wait(pipeline.parity ^ 1);
+    load(pipeline.stage, step);
+    __syncwarp();
+  }
+}
+
+__device__ void arrive_with_copies(Mbarrier& full_barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(smem_address(&full_barrier)) : "memory");
+}
+
+// A tile is drawn in steps, so that nobody waits for memory in between.
+struct Draw {
+  static constexpr int COLUMN_TILES = (N + TILE_COLUMNS - 1) / TILE_COLUMNS;
+  Schedule& schedule;
+  int groups, taken;
+  Group group;
+
+  __device__ unsigned index() const { return gridDim.x + taken; }
+  __device__ void take() { asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;" : "=r"(taken) : "l"(schedule.taken + IS_DOWN)); }
+  __device__ void look_up() {
+    if (index() / COLUMN_TILES < groups) group = schedule.groups[index() / COLUMN_TILES];
+  }
+  __device__ Tile tile() const {
+    if (index() / COLUMN_TILES >= groups) return {};
+    return {(short)group.expert, (short)group.rows, int(index() / COLUMN_TILES), group.first_row,
+            int(index() % COLUMN_TILES * TILE_COLUMNS)};
+  }
+};
+
+__device__ void load_weights(SharedStorage& shared, Pipeline& pipeline, const Problem& problem, const Tile& tile,
+                             const TensorMap& weights, Tile& next) {
+  Draw draw = {*problem.schedule, problem.schedule->count};
+  for_each_stage(shared, pipeline, [&](int stage, int step) {
+    if (threadIdx.x % 32) return;
+    if (step == max(STEPS - 1 - 2 * AHEAD, 0)) draw.take();
+    if (step == max(STEPS - 1 - AHEAD, 0)) draw.look_up();
+    if (ABLATE == 1) return shared.full_barriers[stage].arrive();
+    shared.full_barriers[stage].arrive_expect_tx(sizeof(shared.weights[0]));
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      tma_load_once(shared.weights[stage][half * HALF_ROWS], weights, step * CHUNKS * CHUNK_BYTES,
+                    tile.first_column + half * SECOND_HALF, tile.expert, shared.full_barriers[stage]);
+  });
+  if (threadIdx.x % 32 == 0) next = draw.tile();
+}
+
+__device__ void load_scales(SharedStorage& shared, Pipeline& pipeline, const Problem& problem, const Tile& tile) {
+  const int lane = threadIdx.x % 32, row_bytes = K / 32;
+  const long long first_row = (long long)tile.expert * N * (IS_DOWN ? 1 : 2) + tile.first_column + lane;
+  const int second_half = IS_DOWN && tile.first_column + HALF_ROWS == N ? 0 : SECOND_HALF;
+  for_each_stage(shared, pipeline, [&](int stage, int step) {
+#pragma unroll 1
+    for (int half = 0; half < (ABLATE == 1 || ABLATE == 3 || step % SCALE_STEPS ? 0 : 2); ++half) {
+      const unsigned char* from = problem.scales + (first_row + half * second_half) * row_bytes + step * CHUNKS * CHUNK_SCALES;
+#pragma unroll
+      for (int row = 0; row < HALF_ROWS; row += 32)
+        cp_async<sizeof(shared.scales[0][0])>(pipeline.scales(shared, half * HALF_ROWS + row) + lane * SCALE_STEPS * CHUNKS,
+                                              from + row * row_bytes);
+    }
+    arrive_with_copies(shared.full_barriers[stage]);
+  });
+}
+
+__device__ void wait_for_rows(const Group& group) {
+  for (int stored = 0; stored < K / HALF_ROWS * WARPS;)
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(stored) : "l"(&group.stored) : "memory");
+}
+
+__device__ void announce_rows(Group& group) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&group.stored) : "memory");
+}
+
+// Two warps take 8 rows at a time. Rows past the group keep what they held, which no result depends on.
+__device__ void load_inputs(SharedStorage& shared, Pipeline& pipeline, const Problem& problem, const Tile& tile,
+                            unsigned turn) {
+  const int first = threadIdx.x % 64 / 8, vector = threadIdx.x % 8;
+  auto source = [&](int row) { return IS_DOWN ? tile.first_row + row : shared.sources[row]; };
+  if (IS_DOWN && OVERLAPS) {
+    wait_for_rows(problem.schedule->groups[tile.group]);
+  } else if (IS_DOWN) {
+    pdl_wait();
+  } else {
+    for (int row = first + 8 * vector; row < tile.rows; row += 64) shared.sources[row] = problem.tokens[tile.first_row + row];
+    __syncwarp();
+  }
+  for_each_stage(shared, pipeline, [&](int stage, int step) {
+    const char* columns = problem.inputs + step * PANELS * 128 + vector * 16;
+    const unsigned to = smem_address(&shared.inputs[stage][0][0][vector ^ first]);
+#pragma unroll 2
+    for (int row = first; row < (ABLATE == 1 || ABLATE == 4 ? 0 : tile.rows); row += 8) {
+      const char* from = columns + (long long)source(row) * (K * INPUT_BYTES);
+#pragma unroll
+      for (int panel = 0; panel < PANELS; ++panel)
+        asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to + (panel * TOKENS + row) * 128),
+                     "l"(from + panel * 128));
+    }
+    if (IS_SCALED && step == STEPS - 1)
+      for (int row = first + 8 * vector; row < tile.rows; row += 64)
+        cp_async<4>(&shared.input_scales[turn % INPUT_SCALE_STAGES][row], problem.input_scales + source(row));
+    arrive_with_copies(shared.full_barriers[stage]);
+  });
+}
+
+// The first GEMM releases the second only after its own wait, so that one loads weights while the first still runs.
+__device__ void produce(SharedStorage& shared, const Problem& problem, const TensorMap& weights) {
+  const int warp = uniform(threadIdx.x / 32 % 4);
+  if (!IS_DOWN) pdl_wait();
+  if (threadIdx.x % 128 == 0) {
+    Draw first = {*problem.schedule, problem.schedule->count, int(blockIdx.x - gridDim.x)};
+    first.look_up();
+    shared.tiles[0] = first.tile();
+  }
+  Pipeline pipeline;
+#pragma unroll 1
+  for (unsigned turn = 0;; ++turn) {
+    __syncwarp();
+    asm volatile("bar.sync 1, 128;" ::: "memory");
+    const Tile tile = shared.tiles[turn % TILES_AHEAD];
+    if (tile.rows == 0) break;
+    if (warp == 0)
+      load_weights(shared, pipeline, problem, tile, weights, shared.tiles[(turn + 1) % TILES_AHEAD]);
+    else if (warp == 1)
+      load_scales(shared, pipeline, problem, tile);
+    else
+      load_inputs(shared, pipeline, problem, tile, turn);
+  }
+  shared.empty_barriers[pipeline.stage].wait(pipeline.parity ^ 1);
+  if (warp > 0 || threadIdx.x % 32 == 0) shared.full_barriers[pipeline.stage].arrive();
+}
+
+// The first of a lane's two rows of weights. They are so chosen that `store` writes neighbours: in the permuted order
+// if the second GEMM reads them as they are, else in the plain one.
+constexpr int SECOND_ROW = IS_DOWN ? 2 : HALF_ROWS;
+__device__ int first_row_of_lane() {
+  const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4;
+  if (IS_DOWN) return 16 * warp + quad / 2 * 4 + quad % 2;
+  return IS_SCALED ? 8 * warp + quad : quad / 2 * 32 + quad % 2 * 4 + warp / 4 * 8 + warp % 4;
+}
+
+#if IS_SCALED
+template <int COLUMNS>
+__device__ void multiply(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, float (&gains)[2]) {
+  const int row = first_row_of_lane(), block = threadIdx.x % 4;
+  Unit units[2];
+#pragma unroll 1
+  for (int step = 0; step < STEPS; ++step, pipeline.advance()) {
+    const int stage = pipeline.stage;
+    const unsigned inputs = smem_descriptor((const char*)shared.inputs[stage]);
+    shared.full_barriers[stage].wait(pipeline.parity);
+#pragma unroll 1
+    for (int chunk = 0; chunk < (ABLATE == 2 ? 0 : CHUNKS); ++chunk) {
+      Uint4 words[2];
+      int scales[2];
+      Magnitudes magnitudes[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        words[half] = shared.weights[stage][row + half * SECOND_ROW][chunk][block];
+        scales[half] = pipeline.scales(shared, row + half * SECOND_ROW)[chunk][block];
+        if (ABLATE == 1 || ABLATE == 3) scales[half] = scales[half] % 2 + 120;
+        magnitudes[half] = Magnitudes::exact(scales[half] - units[half].scale);
+      }
+      if (!__all_sync(ALL_LANES, units[0].holds(scales[0]) & units[1].holds(scales[1]))) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float factor = units[half].move(scales[half]);
+          magnitudes[half] = Magnitudes::rounded(scales[half] - units[half].scale);
+#pragma unroll
+          for (int i = 0; i < COLUMNS / 4; ++i) sums.at[i / 2 * 4 + 2 * half + i % 2] *= factor;
+        }
+      }
+      unsigned left[4][4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) magnitudes[i % 2].widen(left[i / 2][i % 2], left[i / 2][i % 2 + 2], words[i % 2].pair[i / 2]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(left[i][0]), "+r"(left[i][1]), "+r"(left[i][2]), "+r"(left[i][3]));
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) wgmma_from_registers<COLUMNS>(sums, left[i], inputs + chunk * TOKENS * 8 + 2 * i);
+      wgmma_commit();
+      wgmma_wait<0>();
+      sums.pin();
+    }
+    shared.empty_barriers[stage].arrive_as_warp();
+  }
+  gains[0] = units[0].value(), gains[1] = units[1].value();
+#pragma unroll
+  for (int i = COLUMNS / 2; i < 64; ++i) sums.at[i] = 0;  // So the loop has their registers.
+}
+#else
+template <int COLUMNS>
+__device__ void multiply(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, float (&gains)[2]) {
+  gains[0] = gains[1] = SUM_GAIN;
+  constexpr int WORDS = COLUMNS > 64 ? 2 : 4;  // Widened before a wait. Each takes 8 registers.
+  const int row = first_row_of_lane(), block = threadIdx.x % 4;
+#pragma unroll 1
+  for (int step = 0; step < STEPS; ++step, pipeline.advance()) {
+    const int stage = pipeline.stage;
+    const unsigned inputs = smem_descriptor((const char*)shared.inputs[stage]);
+    shared.full_barriers[stage].wait(pipeline.parity);
+#pragma unroll
+    for (int chunk = 0; chunk < (ABLATE == 2 ? 0 : CHUNKS); ++chunk) {
+      Uint4 words[2];
+      unsigned scales[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        words[half] = shared.weights[stage][row + half * SECOND_ROW][chunk][block];
+        scales[half] = widen_scale(pipeline.scales(shared, row + half * SECOND_ROW)[chunk][block]);
+      }
+#pragma unroll 1  // Or the compiler widens ahead, runs out of registers, and waits after each wgmma.
+      for (int first = 0; first < 4; first += WORDS) {
+        unsigned left[2 * WORDS][4];
+#pragma unroll
+        for (int i = 0; i < 2 * WORDS; ++i)
+          widen(left[i / 2 * 2], left[i / 2 * 2 + 1], i % 2, words[i % 2].pair[i / 2], scales[i % 2]);
+        if constexpr (COLUMNS <= MMA_COLUMNS) {
+          const int lane = threadIdx.x % 32;
+#pragma unroll
+          for (int i = 0; i < WORDS; ++i)
+#pragma unroll
+            for (int eight = 0; eight < COLUMNS / 8; ++eight) {
+              unsigned right[4];
+              ldmatrix_x4(right, &shared.inputs[stage][2 * chunk + i / 2][8 * eight + lane % 8][(i % 2 * 4 + lane / 8) ^ lane % 8]);
+              mma_m16n8k16((float(&)[4])sums.at[4 * eight], left[2 * i], right[0], right[1]);
+              mma_m16n8k16((float(&)[4])sums.at[4 * eight], left[2 * i + 1], right[2], right[3]);
+            }
+          continue;
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * WORDS; ++i)
+          asm volatile("" : "+r"(left[i][0]), "+r"(left[i][1]), "+r"(left[i][2]), "+r"(left[i][3]));
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < 2 * WORDS; ++i) {
+          const int panel = 2 * chunk + first / 2 + i / 4;
+          wgmma_from_registers<COLUMNS>(sums, left[i], inputs + panel * TOKENS * 8 + i % 4 * 2);
+        }
+        wgmma_commit();
+#pragma unroll
+        for (int i = 0; i < 4; ++i) words[i / 2].pair[i % 2] = words[i / 2].pair[i % 2 + 2];
+        wgmma_wait<0>();
+      }
+    }
+    shared.empty_barriers[stage].arrive_as_warp();
+  }
+#pragma unroll
+  for (int i = COLUMNS / 2; i < 64; ++i) sums.at[i] = 0;  // So the loop has their registers.
+}
+#endif
+
+template <int COLUMNS = 8>
+__device__ void multiply_rows(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, float (&gains)[2], int rows) {
+  if constexpr (COLUMNS < TOKENS)
+    if (rows > COLUMNS) return multiply_rows<COLUMNS + 8>(shared, pipeline, sums, gains, rows);
+  multiply<COLUMNS>(shared, pipeline, sums, gains);
+}
+
+// From two tokens of a quad's row, to two rows for the quad's token.
+__device__ unsigned transposed(float first, float second) {
+  unsigned pair = pack(first, second);
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+__device__ void store(const Accumulator& sums, const float (&gains)[2], const float* input_scales, const Problem& problem,
+                      const Tile& tile) {
+  const int token = threadIdx.x % 32 / 4, column = tile.first_column + (threadIdx.x / 32 * 4 + threadIdx.x % 4) * (IS_DOWN ? 4 : 2);
+  Half* out = problem.out + ((long long)tile.first_row + token) * N + column;
+  const int rows = column < N ? tile.rows - token : 0, of_warp = uniform(tile.rows);
+#pragma unroll
+  for (int first = 0; first < TOKENS; first += 8, out += 8 * N) {
+    if (first >= of_warp) break;
+    const float2 scales = IS_SCALED ? ((const float2*)input_scales)[first / 2 + threadIdx.x % 4] : float2{1, 1};
+    float at[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) at[i] = sums.at[first / 2 + i] * gains[i / 2] * (i % 2 ? scales.y : scales.x);
+    if (IS_DOWN) {
+      const uint2 four = {transposed(at[0], at[1]), transposed(at[2], at[3])};
+      if (first < rows) *(uint2*)out = four;
+    } else {
+      const unsigned two = transposed(swiglu(at[0], at[2], problem.limit), swiglu(at[1], at[3], problem.limit));
+      if (first < rows) *(unsigned*)out = two;
+    }
+  }
+}
+
+__device__ void consume(SharedStorage& shared, const Problem& problem) {
+  if (!(IS_DOWN && OVERLAPS)) pdl_wait_then_release();
+  Pipeline pipeline;
+#pragma unroll 1
+  for (unsigned turn = 0;; ++turn) {
+    shared.full_barriers[pipeline.stage].wait(pipeline.parity);
+    const int rows = uniform(shared.tiles[turn % TILES_AHEAD].rows);
+    if (rows == 0) break;
+    Accumulator sums = {};
+    float gains[2];
+    multiply_rows(shared, pipeline, sums, gains, rows);
+    sums.pin();
+    const Tile& tile = shared.tiles[turn % TILES_AHEAD];
+    if (ABLATE != 5 || problem.limit == 77) store(sums, gains, shared.input_scales[turn % INPUT_SCALE_STAGES], problem, tile);
+    if (!IS_DOWN && OVERLAPS) announce_rows(problem.schedule->groups[tile.group]);
+  }
+  if (IS_DOWN && OVERLAPS) pdl_wait_then_release();
+}
+
+#if IS_DOWN  // So that a profiler tells them apart.
+#define hal_fused_moe_up_sm90 hal_fused_moe_down_sm90
+#endif
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
+    hal_fused_moe_up_sm90(const __grid_constant__ TensorMap weights, const char* inputs, const float* input_scales,
+                          const int* tokens, const unsigned char* scales, Schedule* schedule, Half* out,
+                          float limit) {
+  extern __shared__ SharedStorage memory[];
+  SharedStorage& shared = memory[0];
+  const Problem problem = {inputs, input_scales, tokens, scales, schedule, out, limit};
+  if (threadIdx.x < STAGES) {
+    shared.full_barriers[threadIdx.x].init(1 + 3 * 32);
+    shared.empty_barriers[threadIdx.x].init(WARPS);
+    prefetch_tensor_map(weights);
+  }
+  __syncthreads();
+  if (uniform(threadIdx.x / 32) < WARPS) {
+    if (TOKENS > 32) asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
+    consume(shared, problem);
+  } else {
+    if (TOKENS > 32) asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+    produce(shared, problem, weights);
+  }
+}
