@@ -40,10 +40,9 @@ def launcher(target: Target, a: Tensor, b: Tensor, offsets: Tensor | None, *, ou
     # Groups end in tiles of half the height. Among many, a counter shares the work better than turns do.
     is_uneven = groups > 1 and rows >= _HALF_ROWS * groups and most_tiles > 8 * blocks
 
-    def run(
-        a: Tensor, b: Tensor, offsets: Tensor | None, a_scale: Tensor | None, b_scale: Tensor | None, out: Tensor
-    ) -> None:
-        taken = a.new_zeros(1, dtype=torch.int32) if is_uneven else None
+    def run(a: Tensor, b: Tensor, offsets: Any, a_scale: Any, b_scale: Any, out: Tensor, zero: Any = None) -> None:
+        """An int32 `zero` that it may change spares it the launch that clears one."""
+        taken = None if not is_uneven else a.new_zeros(1, dtype=torch.int32) if zero is None else zero
         launch(a_scale, b_scale, offsets, taken, out, maps=(map_of_a(a.data_ptr()), map_of_b(b.data_ptr())))
 
     return run
