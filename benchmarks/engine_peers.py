@@ -179,8 +179,9 @@ def sglang_output(call: Call) -> Run:
 def vllm_router(call: Call) -> Run:
     _vllm("_moe_C_stable_libtorch")
     route, (weights, ids), scale = torch.ops._moe_C.topk_softplus_sqrt, allocate(call), call.values["scale"]
-    scratch = torch.empty_like(ids)
-    return lambda logits, bias, *_: route(weights, ids, scratch, logits, True, scale, bias, None, None, None)
+    scratch, tokens = torch.empty_like(ids), call.values["tokens"]
+    tokens = None if tokens is None else tokens.to(call.values["table"].dtype)
+    return lambda logits, bias, _, table: route(weights, ids, scratch, logits, True, scale, bias, tokens, table, None)
 
 
 def vllm_triton_router(call: Call) -> Run:
@@ -192,6 +193,11 @@ def sglang_router(call: Call) -> Run:
     route = _sglang("moe.moe_fused_gate").moe_fused_gate
     scaling = {"routed_scaling_factor": call.values["scale"], "apply_routed_scaling_factor_on_output": True}
     return lambda logits, bias, *_: route(logits, bias, call.values["k"], "sqrtsoftplus", **scaling)
+
+
+def sglang_table_router(call: Call) -> Run:
+    route = _sglang("moe.dsv4").hash_topk
+    return lambda logits, _, tokens, table: route(logits, tokens, table)
 
 
 def sglang_swiglu(call: Call) -> Run:

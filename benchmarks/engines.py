@@ -10,10 +10,10 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import engine_peers as peers
 import torch
@@ -37,7 +37,7 @@ class Race(NamedTuple):
     cases: Sequence[Case]
     peers: Mapping[str, peers.Peer]
     fixed: Case = {}  # noqa: RUF012
-    determinism: str = "none"
+    determinism: Literal["none", "batch"] = "none"
 
 
 def _rows(*counts: int) -> list[Case]:
@@ -114,6 +114,12 @@ RACES = {
         {"vLLM": peers.vllm_router, "vLLM Triton": peers.vllm_triton_router, "SGLang": peers.sglang_router},
         {"scoring": "sqrt_softplus", "bias_dtype": "float32", "scale": 1.5},
     ),
+    "table": Race(
+        "moe_route",
+        _rows(1, 32, 4096),
+        {"vLLM": peers.vllm_router, "SGLang": peers.sglang_table_router},
+        {"scoring": "sqrt_softplus", "V": 129280, "scale": 1.5},
+    ),
     "swiglu": Race("swiglu_quant", _rows(6, 192, 24576), {"SGLang": peers.sglang_swiglu}, {"D": 2048, "limit": 10.0}),
     "sparse": Race("sparse_mla_decode", _rows(32, 256), {"FlashMLA": peers.flash_mla}, {"heads": 64}, "batch"),
     "dense": Race("mla_decode", [{"B": 32}], {"FlashMLA": peers.flash_mla}, {"tokens": 8192, "heads": 128}, "batch"),
@@ -144,11 +150,15 @@ def _rerouted(call: Call, runs: dict[str, Run]) -> tuple[Call, dict[str, Run]]:
     return registry["swiglu"].build({"M": 1, "D": 8}, call.device), {who: rotating(run) for who, run in runs.items()}
 
 
-def heats(name: str, only: str | None = None) -> Iterator[Heat]:
-    """`only` names one runner."""
+def runners_of(name: str, without: Collection[str]) -> list[str]:
+    return [who for who in (OURS, *RACES[name].peers) if who not in without]
+
+
+def heats(name: str, entrants: Collection[str]) -> Iterator[Heat]:
     race, device = RACES[name], torch.device("cuda", torch.cuda.current_device())
     ours = functools.partial(peers.through_ops, determinism=race.determinism)
-    runners = {who: peer for who, peer in {OURS: ours, **race.peers}.items() if only in (None, who)}
+    everyone: dict[str, peers.Peer] = {OURS: ours, **race.peers}
+    runners = {who: peer for who, peer in everyone.items() if who in entrants}
     weights: dict[str, Any] = {}
     for case in race.cases:
         call, runs, notes = registry[race.op].build(race.fixed | case, device), {}, {}
@@ -164,7 +174,9 @@ def heats(name: str, only: str | None = None) -> Iterator[Heat]:
         if OURS in runs:
             with hal.policy(determinism=race.determinism):
                 notes[OURS] = str(ranking.rank(call, device, policies.current(), only_best=True).chosen)
-        yield Heat(f"{name} {label(case)}", *_rerouted(call, runs) if weights else (call, runs), notes)
+        if weights:
+            call, runs = _rerouted(call, runs)
+        yield Heat(f"{name} {label(case)}", call, runs, notes)
 
 
 def timed(heat: Heat) -> dict[str, Any]:
@@ -178,9 +190,9 @@ def timed(heat: Heat) -> dict[str, Any]:
     return {"row": heat.name, "us": times, "gain": gain, "notes": notes}
 
 
-def compile_side_by_side(names: Iterable[str], jobs: int) -> None:
+def compile_side_by_side(names: Iterable[str], without: Collection[str], jobs: int) -> None:
     """Fills the compilers' caches, with a process for each runner of each race."""
-    commands = [[name, "--compile", who] for name in names for who in (OURS, *RACES[name].peers)]
+    commands = [[name, "--compile", who] for name in names for who in runners_of(name, without)]
     with ThreadPoolExecutor(jobs) as pool:
         pool.map(lambda command: subprocess.run([sys.executable, __file__, *command], check=False), commands)
 
@@ -189,6 +201,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("races", nargs="*", default=list(RACES), help=f"some of {', '.join(RACES)}")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="processes that compile first")
+    parser.add_argument("--without", action="append", default=[], metavar="PEER", help="Marlin compiles for minutes")
     parser.add_argument("--compile", metavar="RUNNER", help="only compile, for this one")
     parser.add_argument("--json", type=Path, help="also write the times here")
     args = parser.parse_args()
@@ -198,12 +211,12 @@ def main() -> None:
         parser.error("it needs an NVIDIA GPU")
     if args.compile:
         for name in args.races:
-            all(heats(name, args.compile))
+            all(heats(name, [args.compile]))
         return
     if args.jobs:
-        compile_side_by_side(args.races, args.jobs)
+        compile_side_by_side(args.races, args.without, args.jobs)
     print(f"{torch.cuda.get_device_name()}, microseconds by graph replay")
-    rows = [timed(heat) for name in args.races for heat in heats(name)]
+    rows = [timed(heat) for name in args.races for heat in heats(name, runners_of(name, args.without))]
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))
 
