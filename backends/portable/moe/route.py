@@ -51,14 +51,24 @@ def _is_in_a_best_group(keys, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP: tl.
 
 
 @triton.jit
-def _best(ranks, experts, K: tl.constexpr, BLOCK_K: tl.constexpr):
-    """On int32, since GPUs reduce those across a warp in one instruction."""
-    chosen = tl.zeros((BLOCK_K,), tl.int32)
+def _best(ranks, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Their lanes. On int32, since GPUs reduce those across a warp in one instruction."""
+    chosen, lanes = tl.zeros((BLOCK_K,), tl.int32), tl.arange(0, ranks.numel)
     for place in tl.range(K, loop_unroll_factor=min(K, 8)):
-        expert = tl.min(tl.where(ranks == tl.max(ranks), experts, 2**30))
-        chosen = tl.where(tl.arange(0, BLOCK_K) == place, expert, chosen)
-        ranks = tl.where(experts == expert, _TAKEN, ranks)
+        lane = tl.min(tl.where(ranks == tl.max(ranks), lanes, 2**30))
+        chosen = tl.where(tl.arange(0, BLOCK_K) == place, lane, chosen)
+        ranks = tl.where(lanes == lane, _TAKEN, ranks)
     return chosen
+
+
+@triton.jit
+def _expert_at(lanes, GROUPS: tl.constexpr, SIZE: tl.constexpr, BLOCK_GROUP: tl.constexpr):
+    return lanes if SIZE == BLOCK_GROUP or GROUPS == 1 else lanes // BLOCK_GROUP * SIZE + lanes % BLOCK_GROUP
+
+
+@triton.jit
+def _clamped(index, count):
+    return tl.minimum(tl.maximum(index, 0), count - 1)
 
 
 @triton.jit(do_not_specialize=["V", "table_row_stride", "table_column_stride"])
@@ -87,10 +97,14 @@ def hal_moe_route(
 ):
     SIZE: tl.constexpr = E // GROUPS
     row, places, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_E)
-    experts = lanes if SIZE == BLOCK_GROUP or GROUPS == 1 else lanes // BLOCK_GROUP * SIZE + lanes % BLOCK_GROUP
+    experts = _expert_at(lanes, GROUPS, SIZE, BLOCK_GROUP)
     is_expert = ((lanes % BLOCK_GROUP < SIZE) & (experts < E)) | (E == BLOCK_E)
     if PREFETCH is not None and bias is not None and row == 0:
         PREFETCH(bias + tl.minimum(tl.arange(0, 32) * 32, E - 1))
+    if table is not None:
+        columns = table + tl.minimum(places, K - 1).to(tl.int64) * table_column_stride
+        if PREFETCH is not None:  # A token that is still being written spoils only the prefetch.
+            PREFETCH(columns + _clamped(tl.load(tokens + row, volatile=True), V).to(tl.int64) * table_row_stride)
     begin(PROLOGUE)
     row_max, row_sum = 0.0, 1.0
     if table is None or SCORING == "softmax":
@@ -100,19 +114,20 @@ def hal_moe_route(
         row_sum = tl.sum(tl.exp(x - row_max))
 
     if table is None:
-        keys = _scores(x, row_max, row_sum, SCORING)
+        scores = _scores(x, row_max, row_sum, SCORING)
+        keys = scores
         if bias is not None:
             keys += tl.load(bias + experts, is_expert, other=0.0).to(tl.float32)
         keys = tl.where(keys > -_LARGEST, keys, -_LARGEST)  # NaN comes last.
         if GROUPS > 1:
             is_expert &= _is_in_a_best_group(tl.where(is_expert, keys, -float("inf")), GROUPS, SIZE, TOP_GROUPS)
-        chosen = _best(tl.where(is_expert, ordered(keys), _TAKEN), experts, K, BLOCK_K)
+        best = _best(tl.where(is_expert, ordered(keys), _TAKEN), K, BLOCK_K)
+        chosen, scores = _expert_at(best, GROUPS, SIZE, BLOCK_GROUP), tl.gather(scores, best, 0)
     else:
-        token = tl.minimum(tl.maximum(tl.load(tokens + row), 0), V - 1).to(tl.int64)
-        named = tl.load(table + token * table_row_stride + places.to(tl.int64) * table_column_stride, places < K)
-        chosen = tl.minimum(tl.maximum(named, 0), E - 1).to(tl.int32)
+        named = tl.load(columns + _clamped(tl.load(tokens + row), V).to(tl.int64) * table_row_stride)
+        chosen = _clamped(named, E).to(tl.int32)
+        scores = _scores(tl.load(logits + row * E + chosen).to(tl.float32), row_max, row_sum, SCORING)
 
-    scores = _scores(tl.load(logits + row * E + chosen).to(tl.float32), row_max, row_sum, SCORING)
     if NORMALIZE:
         scores /= tl.maximum(tl.sum(tl.where(places < K, scores, 0.0)), _TINY)
     tl.store(weights + row * K + places, scores * scale, places < K)
