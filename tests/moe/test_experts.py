@@ -37,13 +37,16 @@ def experts_of(kind, random, *shape):
     return weight, scale.to(E8M0), weight.double() * each
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_each_mxfp4_code_has_its_value_at_each_place_and_any_scale(device, tensor, dtype):
+@pytest.mark.parametrize(("dtype", "groups"), [(torch.bfloat16, 1), (torch.bfloat16, 4), (torch.float32, 1)])
+def test_each_mxfp4_code_has_its_value_at_each_place_and_any_scale(device, tensor, dtype, groups):
+    """Small tiles take a second pass for a scale above 2, so the groups differ in their largest."""
     codes = (torch.arange(16)[:, None] + torch.arange(64) * 7 + torch.arange(64) // 16) % 16
-    weight, scale, values = mxfp4(codes[None], torch.tensor([-120, -7, 0, 120]).repeat(8).view(1, 16, 2))
-    arguments = tensor(torch.eye(64), dtype), weight.to(device), ints([0, 64], device)
+    exponents = torch.tensor([[-120, -7, 0, largest] for largest in (120, 1, 2, 3)[:groups]]).repeat(1, 8)
+    weight, scale, values = mxfp4(codes.expand(groups, -1, -1), exponents.view(groups, 16, 2))
+    arguments = tensor(torch.eye(64), dtype), weight.to(device), ints(list(range(0, 65, 64 // groups)), device)
+    expected = values.mT[torch.arange(64) * groups // 64, torch.arange(64)]
     for result in from_each_kernel("grouped_gemm", *arguments, b_scale=scale.to(device)):
-        assert torch.equal(result.double().cpu(), values[0].T)
+        assert torch.equal(result.double().cpu(), expected)
 
 
 @pytest.mark.parametrize(("kind", "width"), [("plain", 32), ("fp8", 96), ("mxfp4", 32)])

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from backends.common.launch import Run, Target, allocator, cdiv, ceil_pow2
+from backends.portable.activation.swiglu import gated
 from backends.portable.moe import mxfp4
 from backends.portable.moe.combine import combining
 from backends.portable.moe.product import (
@@ -84,6 +85,7 @@ def hal_fused_moe_gemm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    ANY_SCALE: tl.constexpr,
     KNOWS_PAIRS: tl.constexpr,  # Whether they were complete before the launch ahead of this one began.
     PREFETCHED: tl.constexpr,
     ROW_BYTES: tl.constexpr,
@@ -116,7 +118,7 @@ def hal_fused_moe_gemm(
     if MMA_TYPE is None:
         result = product(
             a, a_scale, rows, is_pair, w_rows, w_scale, w_k_stride, expert, columns, is_column, tl.cdiv(K, BLOCK_K),
-            N, K, A_WIDTH, METHOD, RUN, HAS_BF16_MULTIPLY, A_ENCODING, W_ENCODING, BLOCK_K, STAGES,
+            N, K, A_WIDTH, METHOD, RUN, HAS_BF16_MULTIPLY, A_ENCODING, W_ENCODING, BLOCK_K, STAGES, ANY_SCALE,
         )  # fmt: skip
     else:
         TO_UP: tl.constexpr = 0 if limit is None else N // 256 * (K // 128)
@@ -124,9 +126,7 @@ def hal_fused_moe_gemm(
         result = fp8_product(a, a_scale, rows, is_pair, w_rows, scale_row, (lanes & 8) > 0, K, TO_UP, MMA_TYPE, STAGES)
     if limit is not None:
         gate, up = result.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(0, 2, 3, 1).split()
-        gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
-        up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
-        result = (gate / (1 + tl.exp(-gate)) * up).reshape(BLOCK_OUT, BLOCK_M)
+        result = gated(gate, up, limit).reshape(BLOCK_OUT, BLOCK_M)
     places = first_column + tl.arange(0, BLOCK_OUT)[None, :]
     mask = is_pair[:, None] & ((places < OUT_WIDTH) | (OUT_WIDTH % BLOCK_OUT == 0))
     tl.store(out + pairs.to(tl.int64)[:, None] * OUT_WIDTH + places, rounded(result, out.dtype.element_ty).T, mask)

@@ -10,7 +10,6 @@ from torch import Tensor
 from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
 from backends.portable.gemm.split_k import with_split_k
 from backends.portable.moe import grouped_mxfp4
-from backends.portable.moe.mxfp4 import factor
 from backends.portable.moe.segments import find_tile, most_tiles
 from backends.portable.runtime import fp8
 from backends.portable.runtime.device import begin, bound, dot, rounded
@@ -76,9 +75,9 @@ def hal_grouped_gemm(
         if a_scale is None:
             accumulator = dot(left, tl.trans(right), accumulator, "ieee")
         else:
-            scales = factor(tl.load(a_scale + rows * K_BLOCKS + first_k // 128, is_row, other=0))
+            scales = fp8.block_scale(tl.load(a_scale + rows * K_BLOCKS + first_k // 128, is_row, other=0))
             block = group.to(tl.int64) * tl.cdiv(N, 128) + first_column // 128
-            scales *= factor(tl.load(b_scale + block * K_BLOCKS + first_k // 128))
+            scales *= fp8.block_scale(tl.load(b_scale + block * K_BLOCKS + first_k // 128))
             accumulator += dot(left, tl.trans(right), tl.zeros_like(accumulator)) * (
                 scales[None, :] if SWAPS else scales[:, None]
             )

@@ -42,6 +42,7 @@ def hal_grouped_gemm_mxfp4(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    ANY_SCALE: tl.constexpr,
     PROLOGUE: tl.constexpr,
 ):
     columns = tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -56,7 +57,7 @@ def hal_grouped_gemm_mxfp4(
     steps = tl.where((group >= 0) & (group < G), tl.cdiv(K, BLOCK_K), 0)
     result = product(
         a, a_scale, rows, is_row, w_rows, w_scale, w_k_stride, expert, columns, is_column, steps,
-        N, K, A_WIDTH, METHOD, RUN, HAS_BF16_MULTIPLY, A_ENCODING, W_ENCODING, BLOCK_K, STAGES,
+        N, K, A_WIDTH, METHOD, RUN, HAS_BF16_MULTIPLY, A_ENCODING, W_ENCODING, BLOCK_K, STAGES, ANY_SCALE,
     )  # fmt: skip
     at = rows[:, None] * N + columns[None, :]
     tl.store(out + at, rounded(result, out.dtype.element_ty).T, is_row[:, None] & is_column[None, :])

@@ -16,18 +16,7 @@ from backends.portable.runtime.launch import Launch
 
 SPAN = tl.constexpr(128)
 """The values that four threads share in a dot's operand: each has the 32 of one scale, in runs of RUN."""
-_UNDO_SUBNORMAL = tl.constexpr(2.0**126)
 _ROWS_THAT_FILL_THE_GPU = 256
-
-
-@triton.jit
-def factor(scale):
-    """An f32 or e8m0 scale as f32."""
-    if scale.dtype == tl.uint8:
-        bits = scale.to(tl.int32) << 23
-        return tl.where((scale == 0) | (scale == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
-    else:
-        return scale
 
 
 @triton.jit
@@ -40,26 +29,38 @@ def value_of(codes, dtype: tl.constexpr):
 
 @triton.jit
 def _pair(words, NIBBLE: tl.constexpr):
-    """As bf16, each value over 2^126. One product moves the sign to bit 15 and the other three bits to bit 6."""
-    bits = (words & (0xF000F << 4 * NIBBLE)) * (0x1040 >> 4 * NIBBLE) & 0x81C081C0
-    return tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    """Two bf16, each value over 2^126. One product moves the sign to bit 15 and the other three bits to bit 6."""
+    return (words & (0xF000F << 4 * NIBBLE)) * (0x1040 >> 4 * NIBBLE) & 0x81C081C0
 
 
 @triton.jit
-def widened(words, exponents, RUN: tl.constexpr, HAS_BF16_MULTIPLY: tl.constexpr):
-    """uint32 [N, K / 8] and e8m0 [N, K / 32] as bf16 [N, K], in the order of `source_of`. Byte 0 scales by 0."""
+def _times(pairs, exponents, HAS_BF16_MULTIPLY: tl.constexpr):
+    """Words of two bf16, times the powers of two with these biased exponents, where 255 is infinity."""
+    if HAS_BF16_MULTIPLY:  # Triton's own product is of single values, which ptxas may pair up in another order.
+        text: tl.constexpr = "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }"
+        return tl.inline_asm_elementwise(text, "=r,r,r", [pairs, exponents * 0x800080], tl.uint32, True, 1)
+    else:
+        factors = (exponents << 23).to(tl.float32, bitcast=True)
+        low = (pairs << 16).to(tl.float32, bitcast=True) * factors
+        high = (pairs & 0xFFFF0000).to(tl.float32, bitcast=True) * factors
+        return low.to(tl.uint32, bitcast=True) >> 16 | high.to(tl.uint32, bitcast=True) & 0xFFFF0000
+
+
+@triton.jit
+def widened(words, scales, RUN: tl.constexpr, HAS_BF16_MULTIPLY: tl.constexpr, ANY_SCALE: tl.constexpr):
+    """uint32 [N, K / 8] and e8m0 [N, K / 32] as bf16 [N, K], in the order of `source_of`.
+
+    One product applies both the scale and 2^126. Unless ANY_SCALE, a scale above 2 makes its values infinite or NaN.
+    """
     N: tl.constexpr = words.shape[0]
     SPANS: tl.constexpr = words.shape[1] * 8 // SPAN
-    low = words.reshape(N, SPANS * 4, 4)
+    low, exponents = words.reshape(N, SPANS * 4, 4), scales.to(tl.uint32)[:, :, None, None, None]
     high = low >> 8
     pairs = tl.join(tl.join(_pair(low, 0), _pair(high, 0)), tl.join(_pair(low, 1), _pair(high, 1)))
-    small = pairs.permute(0, 1, 2, 4, 5, 3).reshape(N, SPANS * 4, 32)
-    scales = (exponents.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)[:, :, None]
-    if HAS_BF16_MULTIPLY:  # Twice, since 2^126 times a scale above 2 would overflow.
-        values = small * tl.full((), _UNDO_SUBNORMAL, tl.bfloat16) * scales
-    else:
-        wide = (small.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-        values = fp8.exactly(wide * _UNDO_SUBNORMAL * scales.to(tl.float32), tl.bfloat16)
+    pairs = _times(pairs, tl.minimum(exponents + 126, 254 if ANY_SCALE else 255), HAS_BF16_MULTIPLY)
+    if ANY_SCALE:
+        pairs = _times(pairs, tl.where(exponents == 255, 255, tl.maximum(exponents, 128) - 1), HAS_BF16_MULTIPLY)
+    values = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
     return values.reshape(N, SPANS, 4, 32 // RUN, RUN).permute(0, 1, 3, 2, 4).reshape(N, SPANS * SPAN)
 
 
@@ -91,7 +92,7 @@ def hal_mxfp4_reorder_activations(
     begin(PROLOGUE)
     values = fp8.decoded(tl.load(a + row * K + k, k < K, other=0), ENCODING, tl.float32)
     if a_scale is not None:
-        values *= factor(tl.load(a_scale + row * tl.cdiv(K, 128) + k // 128, k < K, other=0))
+        values *= fp8.block_scale(tl.load(a_scale + row * tl.cdiv(K, 128) + k // 128, k < K, other=0))
     tl.store(out + row * WIDTH + places, rounded(values, tl.bfloat16), places < WIDTH)
 
 

@@ -48,6 +48,19 @@ def _tile(rows, is_row, step, WIDTH: tl.constexpr, BLOCK: tl.constexpr, stride=1
 
 
 @triton.jit
+def _from_words(operands, K, A_WIDTH, RUN, HAS_BF16_MULTIPLY, BLOCK_K, STAGES, ANY_SCALE):
+    a_rows, is_row, w_rows, scale_rows, is_column, steps = operands
+    accumulator = tl.zeros((w_rows.numel, a_rows.numel), tl.float32)
+    for step in tl.range(bound(steps), num_stages=STAGES):
+        right = _tile(a_rows, is_row, step, A_WIDTH, BLOCK_K)
+        words = _tile(fp8.typed(w_rows, tl.uint32), is_column, step, K // 8, BLOCK_K // 8)
+        exponents = _tile(scale_rows, is_column, step, K // 32, BLOCK_K // 32)
+        left = mxfp4.widened(words, exponents, RUN, HAS_BF16_MULTIPLY, ANY_SCALE)
+        accumulator = dot(left, tl.trans(right), accumulator)
+    return accumulator
+
+
+@triton.jit
 def product(
     a,
     a_scale,
@@ -70,6 +83,7 @@ def product(
     W_ENCODING: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    ANY_SCALE: tl.constexpr,
 ):
     """fp32 [columns, rows]. `w_rows` points to the start of each column's row of the weight."""
     SCALED: tl.constexpr = 128 if METHOD == _FP8 else 32
@@ -82,35 +96,38 @@ def product(
     if METHOD <= _NIBBLES:  # A step ahead, since Triton does not pipeline loads of single bytes.
         next_scales = tl.load(scale_rows, tl.where(steps > 0, is_column, False), other=0)
 
-    for step in tl.range(bound(steps), num_stages=STAGES):
-        right = _tile(a_rows, is_row, step, A_WIDTH, BLOCK_K)
-        if METHOD == _PLAIN:
-            left = _tile(w_rows, is_column, step, K, BLOCK_K, w_k_stride)
-            accumulator = dot(left, tl.trans(right), accumulator, "ieee")
-        elif METHOD == _WORDS:
-            words = _tile(fp8.typed(w_rows, tl.uint32), is_column, step, K // 8, BLOCK_K // 8)
-            exponents = _tile(scale_rows, is_column, step, SCALES, BLOCK_K // 32)
-            accumulator = dot(mxfp4.widened(words, exponents, RUN, HAS_BF16_MULTIPLY), tl.trans(right), accumulator)
-        elif METHOD == _DOT_SCALED:
-            left = _tile(fp8.typed(w_rows, tl.uint8), is_column, step, K // 2, BLOCK_K // 2)
-            exponents = _tile(scale_rows, is_column, step, SCALES, BLOCK_K // 32)
-            accumulator = tl.dot_scaled(left, exponents, "e2m1", tl.trans(right), None, "bf16", accumulator, True)
-        else:
-            if right.dtype == tl.uint8:
-                right = fp8.decoded(right, A_ENCODING, tl.float16)
-            if METHOD == _NIBBLES:
-                packed = _tile(w_rows, is_column, step, K // 2, BLOCK_K // 2, w_k_stride)
-                left = mxfp4.value_of(tl.interleave(packed, packed >> 4), right.dtype)
+    if METHOD == _WORDS:
+        operands = a_rows, is_row, w_rows, scale_rows, is_column, steps
+        accumulator = _from_words(operands, K, A_WIDTH, RUN, HAS_BF16_MULTIPLY, BLOCK_K, STAGES, ANY_SCALE)
+        if not ANY_SCALE and tl.sum(accumulator * 0) != 0:  # A scale above 2 is rare enough to get a second pass.
+            accumulator = _from_words(operands, K, A_WIDTH, RUN, HAS_BF16_MULTIPLY, BLOCK_K, STAGES, True)
+    else:
+        for step in tl.range(bound(steps), num_stages=STAGES):
+            right = _tile(a_rows, is_row, step, A_WIDTH, BLOCK_K)
+            if METHOD == _PLAIN:
+                left = _tile(w_rows, is_column, step, K, BLOCK_K, w_k_stride)
+                accumulator = dot(left, tl.trans(right), accumulator, "ieee")
+            elif METHOD == _DOT_SCALED:
+                left = _tile(fp8.typed(w_rows, tl.uint8), is_column, step, K // 2, BLOCK_K // 2)
+                exponents = _tile(scale_rows, is_column, step, SCALES, BLOCK_K // 32)
+                accumulator = tl.dot_scaled(left, exponents, "e2m1", tl.trans(right), None, "bf16", accumulator, True)
             else:
-                left = fp8.decoded(_tile(w_rows, is_column, step, K, BLOCK_K, w_k_stride), W_ENCODING, tl.float16)
-                left = left if right.dtype == tl.float16 else fp8.exactly(left.to(tl.float32), right.dtype)
-            scales = mxfp4.factor(next_scales)[:, None]
-            next_scales = tl.load(scale_rows + tl.minimum((step + 1) * BLOCK_K // SCALED, SCALES - 1), is_column, 0)
-            if a_scale is not None:
-                at = rows * tl.cdiv(K, 128) + step * BLOCK_K // 128
-                scales *= mxfp4.factor(tl.load(a_scale + at, is_row, other=0))[None, :]
-            part = dot(left, tl.trans(right), tl.zeros_like(accumulator), "ieee")
-            accumulator = tl.fma(part, scales, accumulator)
+                if right.dtype == tl.uint8:
+                    right = fp8.decoded(right, A_ENCODING, tl.float16)
+                if METHOD == _NIBBLES:
+                    packed = _tile(w_rows, is_column, step, K // 2, BLOCK_K // 2, w_k_stride)
+                    left = mxfp4.value_of(tl.interleave(packed, packed >> 4), right.dtype)
+                else:
+                    left = fp8.decoded(_tile(w_rows, is_column, step, K, BLOCK_K, w_k_stride), W_ENCODING, tl.float16)
+                    left = left if right.dtype == tl.float16 else fp8.exactly(left.to(tl.float32), right.dtype)
+                scales = fp8.block_scale(next_scales)[:, None]
+                ahead = tl.minimum((step + 1) * BLOCK_K // SCALED, SCALES - 1)
+                next_scales = tl.load(scale_rows + ahead, is_column, other=0)
+                if a_scale is not None:
+                    at = rows * tl.cdiv(K, 128) + step * BLOCK_K // 128
+                    scales *= fp8.block_scale(tl.load(a_scale + at, is_row, other=0))[None, :]
+                part = dot(left, tl.trans(right), tl.zeros_like(accumulator), "ieee")
+                accumulator = tl.fma(part, scales, accumulator)
     return accumulator
 
 
@@ -136,8 +153,8 @@ def fp8_product(
         left = _tile(a_rows, is_row, step, K, 128)
         right = _tile(fp8.typed(w_rows, MMA_TYPE), is_column, step, K, 128)
         of_rows = tl.load(a_scale + rows * (K // 128) + step, is_row, other=0.0)
-        first = of_rows * mxfp4.factor(tl.load(scale_row + step))
-        second = of_rows * mxfp4.factor(tl.load(scale_row + SECOND + step)) if SECOND else first
+        first = of_rows * fp8.block_scale(tl.load(scale_row + step))
+        second = of_rows * fp8.block_scale(tl.load(scale_row + SECOND + step)) if SECOND else first
         if SWAPS:
             left, right = right, left
             scales = tl.where(is_second[:, None], second[None, :], first[None, :])
@@ -156,6 +173,8 @@ class Tiling(NamedTuple):
     stages: int
     prefetched: int = 0
     """Bytes of each row of the weight."""
+    any_scale: bool = True
+    """Whether the first pass takes any MXFP4 scale. It is 14% slower, but a second would not fit a large tile."""
 
 
 def method_for(target: Target, w: Tensor, w_scale: Tensor | None, may_use_bf16: bool) -> Method:
@@ -181,11 +200,13 @@ def tiling_for(target: Target, method: Method, dtype: torch.dtype, mean_rows: fl
     rows = clamp(ceil_pow2(int(_ROOM * mean_rows)), least, 128)
     if target.invariant and target.platform.arch != "sm90":
         rows = 32
-    block_k = 64 if method == Method.PLAIN else 256 if is_mxfp4 and rows <= 32 else 128
+    # AMD's compiler would pass a deeper tile of widened weights through shared memory, and fill most of it.
+    is_deep = is_mxfp4 and rows <= 32 and (is_nvidia or method == Method.DOT_SCALED)
+    block_k = 64 if method == Method.PLAIN else 256 if is_deep else 128
     if not target.has_large_smem:
-        return Tiling(method, min(rows, 64), block_n=64 if rows < 64 else 128, block_k=block_k, warps=4, stages=2)
+        return Tiling(method, min(rows, 64), 64 if rows < 64 else 128, block_k, warps=4, stages=2, any_scale=rows > 32)
     if rows <= 32:
-        return Tiling(method, rows, block_n=64, block_k=block_k, warps=4, stages=6 if rows == 8 else 4)
+        return Tiling(method, rows, block_n=64, block_k=block_k, warps=4, stages=6 if rows == 8 else 4, any_scale=False)
     if dtype.itemsize == 1:
         return Tiling(method, block_m=64, block_n=128, block_k=block_k, warps=4, stages=3)
     return Tiling(method, rows, block_n=256 if is_nvidia else 128, block_k=block_k, warps=8, stages=3)
@@ -224,5 +245,6 @@ def arguments(target: Target, tiling: Tiling, a_dtype: torch.dtype, w: Tensor) -
         "BLOCK_N": tiling.block_n,
         "BLOCK_K": tiling.block_k,
         "STAGES": tiling.stages,
+        "ANY_SCALE": tiling.any_scale,
         "num_warps": tiling.warps,
     }
