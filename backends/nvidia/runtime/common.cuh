@@ -54,10 +54,11 @@ __device__ inline void prefetch_l2(const void* address) { asm volatile("prefetch
 // Every kernel calls one of these before it reads or writes global memory. FlashMLA launches as a dependent
 // but never waits, so a kernel that it may follow must not release it early.
 __device__ inline void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-__device__ inline void pdl_wait_then_release() {
-  pdl_wait();
+// Before the wait, only between the launches of one op: the next one may then run beside the one before this.
+__device__ inline void pdl_release() {
   if (USE_PDL) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
+__device__ inline void pdl_wait_then_release() { pdl_wait(), pdl_release(); }
 
 // sum[16, 8] += a[16, 16] b[16, 8]. A lane holds rows lane / 4 and 8 more of a and sum, and column lane / 4 of b.
 __device__ inline void mma_m16n8k16(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
