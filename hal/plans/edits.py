@@ -41,10 +41,13 @@ def respelled(op_name: str, bucket: Case) -> Case:
 
 
 @functools.lru_cache(maxsize=4096)
-def _mismatch(op: Op, items: tuple[tuple[str, Hashable], ...]) -> str | None:
+def _mismatch(op: Op, items: tuple[tuple[str, Hashable], ...], multiple_of: int = 1) -> str | None:
     """How the bucket differs from that of the call which it describes. None stands for any size."""
     bucket = dict(items)
     case = {name: value for name, value in items if value is not None}
+    for name, value in items:
+        if type(value) is int and name not in op.options and value >= multiple_of:
+            case[name] = value - value % multiple_of  # Still over half, so in the same bucket.
     try:
         actual = op.build(case, META).bucket
     except Exception as error:
@@ -72,7 +75,12 @@ def _problem(op_name: str, bucket: Case) -> str | None:
     # First at the op's default sizes, which most entries have in common, and which rounding has not made invalid.
     counts = {n for n, v in shape.items() if type(v) is int and v >= 0 and words.kind_of(op, n) in (int, None)}
     unsized = tuple((n, None if n in counts and n not in op.options else v) for n, v in shape.items())
-    return _mismatch(op, unsized) and _mismatch(op, tuple(shape.items()))
+    if not _mismatch(op, unsized):
+        return None
+    # An option may have to divide a size, as a router's groups do its experts.
+    divisors = [1, *(v for n, v in shape.items() if n in op.options and type(v) is int and v > 1)]
+    problems = [_mismatch(op, tuple(shape.items()), divisor) for divisor in divisors]
+    return problems[0] if all(problems) else None
 
 
 def problems(buckets: Sequence[tuple[str, Case]]) -> dict[tuple[str, str], list[int]]:

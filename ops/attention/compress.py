@@ -117,11 +117,11 @@ def _check_cache(args: Arguments, cache: Tensor) -> None:
         args.tensor("cache", cache, (..., "page_size", "d"), None)
         args.case["cache_kind"] = dtype_name(cache.dtype)
         return
-    kinds = {head_dim + SCALE_BYTES: "indexer", **({PACKED_BYTES: "packed"} if head_dim == PACKED_D else {})}
-    if cache.shape[2] not in kinds:
-        args.fail("cache", f"{' or '.join(map(str, kinds))} bytes a token, since d is {head_dim}", cache.shape[2])
+    widths = [head_dim + SCALE_BYTES, *([PACKED_BYTES] if head_dim == PACKED_D else [])]
+    if cache.shape[2] not in widths:
+        args.fail("cache", f"{' or '.join(map(str, widths))} bytes a token, since d is {head_dim}", cache.shape[2])
     _pages.check_packed(args, "cache", cache)
-    args.case["cache_kind"] = kinds[cache.shape[2]]
+    args.case["cache_kind"] = "indexer" if cache.shape[2] == widths[0] else "packed"
 
 
 def _check(args: Arguments, kv: Tensor, state: Tensor, state_table: Tensor, **given: Any) -> None:
@@ -223,9 +223,14 @@ def _inputs(
 
 def _select(call: Call, rows: Tensor) -> dict[str, Tensor]:
     """Without its neighbours, a row can pool only the tokens that they left in the state."""
-    window = _windows(rows, **call.values)
-    is_lost = (window.is_new & (call.values["state_slots"][window.rows] < 0)).any(1)
-    return {"slots": call.values["slots"][rows].where(~is_lost, -1)}
+    window, slots, state_slots = _windows(rows, **call.values), call.values["slots"], call.values["state_slots"]
+    is_lost = (window.is_new & (state_slots[window.rows] < 0)).any(1)
+    # Nor may the same call store those again.
+    pooled = window.rows[:, :-1][window.is_new[:, :-1] & _ends_a_window(**call.values)[rows, None]]
+    return {
+        "slots": slots[rows].where(~is_lost, -1),
+        "state_slots": state_slots[rows].where(~torch.isin(rows, pooled), -1),
+    }
 
 
 def _error(call: Call, results: Results, expected: Results) -> float:

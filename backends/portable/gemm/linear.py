@@ -120,7 +120,8 @@ def _tiling(target: Target, problem: Linear) -> Tiling:
     if rows <= 2 * _DECODE_ROWS:
         return Tiling(quantises, clamp(rows, 16, 64), block_n=64, block_k=128, splits=splits, warps=4, stages=stages)
     block_m, warps = (64, 4) if quantises or not target.has_large_smem else (128, 8)
-    return Tiling(quantises, block_m, block_n=128, block_k=128, splits=splits, warps=warps, stages=min(stages, 4))
+    stages = min(stages, 3 if block_m == 128 and platform.arch == "gfx950" else 4)  # Its 160 KiB hold no more.
+    return Tiling(quantises, block_m, block_n=128, block_k=128, splits=splits, warps=warps, stages=stages)
 
 
 def _plan(target: Target, problem: Linear) -> Run:
