@@ -14,7 +14,9 @@ from tests.deepseek_v4.faults import FAULTS, plant
 from tests.deepseek_v4.sublayers import beyond, errors_of, record_transformers
 
 pytestmark = pytest.mark.gpu
-FLASH = pytest.mark.xdist_group("v4 flash")
+SHARES = pytest.mark.parametrize(
+    "ranks", [pytest.param(ranks, marks=pytest.mark.xdist_group(f"v4 of {ranks} ranks")) for ranks in (1, 4)]
+)
 # Within three steps these start a page of each cache, wrap the window, outgrow the top k and complete entries.
 LENGTHS = [2500, 2050, 700, 254, 126, 62, 3, 1, *range(130, 370, 10)]
 PROMPTS = [torch.randint(1000, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in LENGTHS]
@@ -38,8 +40,7 @@ def three_steps(runner, prompts):
     return torch.stack(logits, 1)
 
 
-@FLASH
-@pytest.mark.parametrize("ranks", [1, 4])
+@SHARES
 def test_no_torch_kernel_runs_inside_a_layer(device, folder, ranks):
     runner = Runner(loaded(folder, device, ranks), 32)
     three_steps(runner, PROMPTS)
@@ -54,9 +55,8 @@ def test_no_torch_kernel_runs_inside_a_layer(device, folder, ranks):
         assert [name for name in names if re.search("at::|at_cuda|^Mem(cpy|set)", name)] == []
 
 
-@FLASH
-@pytest.mark.parametrize("ranks", [1, 4])
-def test_decoding_takes_the_weights_the_caches_and_little_more(device, folder, ranks):
+@SHARES
+def test_decoding_takes_the_weights_the_caches_and_little_more(device, folder, ranks, record_property):
     gc.collect()
     torch.cuda.empty_cache()
     before, in_files = torch.cuda.memory_reserved(), sum(path.stat().st_size for path in folder.iterdir())
@@ -69,12 +69,11 @@ def test_decoding_takes_the_weights_the_caches_and_little_more(device, folder, r
     caches = sum(c.nbytes for own in runner.caches for c in (own.window, *own.compressor, *(own.indexer or ())))
     # A rank has a share of the experts, which are nine tenths of the files, and at most all the rest.
     more = torch.cuda.max_memory_reserved() - before - caches - in_files * (0.9 / ranks + 0.1)
-    print(f"{more / 1e6:.0f} MB beyond weights and caches")
+    record_property("bytes beyond weights and caches", more)
     assert more < 1e9
 
 
-@FLASH
-@pytest.mark.parametrize("ranks", [1, 4])
+@SHARES
 def test_a_request_has_the_same_bits_alone_among_31_others_and_in_a_prefill(device, folder, ranks):
     hal.configure(determinism="batch")
     model = loaded(folder, device, ranks)
@@ -88,7 +87,7 @@ def test_a_request_has_the_same_bits_alone_among_31_others_and_in_a_prefill(devi
         assert whole[-4:].equal(together[request]), request
 
 
-@FLASH
+@pytest.mark.xdist_group("v4 of 1 ranks")
 def test_a_replay_gives_the_bits_of_eager_calls_which_never_wait(device, folder):
     hal.configure(determinism="run")
     model = loaded(folder, device, 1)
@@ -110,7 +109,6 @@ def test_each_sublayer_agrees_with_transformers_and_planted_faults_show(device, 
     recorded, model = record_transformers(folder, tokens, "cuda"), load(folder, device)
     bounds = {"mixers": 0.01, "attention": 0.1, "indexer": 0.4, "experts": 0.08, "head": 0.01}
     errors = errors_of(model, recorded, tokens)
-    print(errors)
     assert beyond(errors, bounds) == {}
     for fault in FAULTS:
         with monkeypatch.context() as patch:
