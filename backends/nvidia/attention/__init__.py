@@ -12,7 +12,7 @@ from backends.common.checks import (
 )
 from backends.common.flash_mla import CACHES
 from backends.common.launch import ceil_pow2
-from backends.nvidia.attention import libraries, prepare_libraries  # noqa: F401
+from backends.nvidia.attention import libraries, prepare_kernels, prepare_libraries  # noqa: F401
 from backends.nvidia.runtime import CUDA_PRIORITY, declare_cuda, declare_with_pdl
 from backends.portable import attention as portable
 from ops.attention.cache import PACKED_D, is_packed
@@ -80,5 +80,3 @@ declare_cuda(
 )
 declare_with_pdl(portable.SPARSE, priority=70)
 declare_with_pdl(portable.CACHE_WRITE)
-declare_with_pdl(portable.PREPARE)
-declare_with_pdl(portable.COMPRESS)
