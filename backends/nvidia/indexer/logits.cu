@@ -43,6 +43,19 @@ __device__ void produce(SharedStorage& shared, const TensorMap& keys, const char
   }
 }
 
+// For before the PDL wait. The length and the page may still change then, which costs only the time that this saves.
+__device__ void prefetch_tile(const char* k_cache, long long page_stride, const volatile int* pages, unsigned last_page,
+                              const volatile int* length, int tile) {
+  const char* page = k_cache + min((unsigned)pages[tile / TILES_IN_A_PAGE], last_page) * page_stride;
+  const int place = tile % TILES_IN_A_PAGE * TILE;
+  auto prefetch = [](const char* first, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+  };
+  if (tile * TILE >= *length) return;
+  prefetch(page + place * STEP_BYTES, TILE * STEP_BYTES);
+  prefetch(page + PAGE_SIZE * STEP_BYTES + 4 * place, 4 * TILE);
+}
+
 __device__ void consume(SharedStorage& shared, const float* weights, float* out, int length, int split, int splits) {
   const int key = own_key();
   HeadWeights<WGMMA_N> head_weights;
@@ -84,6 +97,8 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 32, 6)
         prefetch_l2(page_table + split / TILES_IN_A_PAGE);
   }
   __syncthreads();
+  if (const int tile = split + threadIdx.x * splits; USE_PDL && threadIdx.x < STAGES && tile < width / TILE)
+    prefetch_tile(k_cache, page_stride, page_table, last_page, seq_lens + row, tile);
   pdl_wait_then_release();
   const int length = min(max(seq_lens[row], 0), width), tiles = (length + TILE - 1) / TILE;
   if (uniform(threadIdx.x) == CONSUMERS) {

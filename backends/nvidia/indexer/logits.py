@@ -11,6 +11,7 @@ from backends.nvidia.runtime.tma import tensor_maps
 
 _TILE = prefill.TILE
 _SHARE_KEYS_FROM = 512  # Rows. Fewer are more likely a decode step, whose rows have no page in common.
+_MOST_SHORT_SCORES = 2**17  # Blocks then have few tiles, and leave room for the next kernel's.
 
 
 class Tiling(NamedTuple):
@@ -26,7 +27,8 @@ def launcher(target: Target, q: Tensor, weights: Tensor, k_cache: Tensor, page_t
     width, columns = table_width * page_size, max(ceil_pow2(heads), 8)
     if not width:
         return lambda *_: None
-    blocks, stages = (6, 3) if rows >= 128 else (4, 5)
+    is_short = ceil_pow2(rows) * ceil_pow2(width) <= _MOST_SHORT_SCORES
+    blocks, stages = (6, 3) if rows > 64 else (3, 3) if is_short else (4, 5)
     tiling = target.tiling(Tiling(blocks=blocks, stages=stages, shares_keys=rows >= _SHARE_KEYS_FROM))
     keys = k_cache.as_strided((pages, page_size, head_dim), (k_cache.stride(0), head_dim, 1))
     if tiling.shares_keys:

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
 from backends.portable.attention.entries import entry_arguments, store_entry
-from backends.portable.rope.rotation import last_angles, last_columns, table_rows, with_last_rotated
+from backends.portable.rope.rotation import last_angles, last_columns, prefetch_angles, table_rows, with_last_rotated
 from backends.portable.runtime.device import begin, rounded
 from backends.portable.runtime.launch import Launch
 from backends.portable.runtime.rows import Rows, reading, row_starts, unit_of, unspecialised
+
+_FEW_VALUES, _MANY_VALUES = 2**17, 2**21
+"""Of q. Up to the first a program's latency counts, and beyond the second how fast the GPU starts programs."""
 
 
 @triton.jit
@@ -45,11 +48,18 @@ def hal_qkv_prepare(
     UNIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    READS_AHEAD: tl.constexpr,
     PROLOGUE: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ):
     program, columns = tl.program_id(0), last_columns(D, BLOCK_D)
     if program < M:
         kv += row_starts(program, kv_stride, None, 0, UNIT)
+        if READS_AHEAD:
+            PREFETCH(slots + program)
+            if kv_weight is not None:
+                PREFETCH(kv_weight + tl.minimum(32 * tl.arange(0, 32), D - 1))
+            prefetch_angles(cos_sin, positions + program, last_position, R, PREFETCH)
         begin(PROLOGUE)
         position, slot = tl.load(positions + program), tl.load(slots + program)
         key = tl.load(kv + columns, columns >= 0, other=0.0).to(tl.float32)
@@ -89,7 +99,10 @@ def launcher(
 ) -> Run:
     (tokens, heads, head_dim), unit, block_d = q.shape, unit_of(q), ceil_pow2(q.shape[2])
     q_rows, kv_rows = Rows.of(q, unit), Rows.of(kv, unit)
-    tiling = target.tiling(Tiling(values=1024, warps=clamp(block_d // 512, 1, 4)))
+    size = ceil_pow2(tokens) * heads * block_d
+    values = 512 if size <= _FEW_VALUES else 1024 if size <= _MANY_VALUES else 2048
+    # The warps decide the order of a head's sum, so they do not follow the batch.
+    tiling = target.tiling(Tiling(values=values, warps=clamp(block_d // 512, 1, 4)))
     block_m = max(tiling.values // block_d, 1)
     launch = Launch(
         hal_qkv_prepare,
@@ -103,6 +116,7 @@ def launcher(
         **entry_arguments(target, cache, cos_sin, head_dim, fp8_dtype),
         UNIT=unit,
         BLOCK_M=block_m,
+        READS_AHEAD=bool(target.hooks) and size <= _MANY_VALUES,
         num_warps=tiling.warps,
     )
     return reading(launch, q_rows, kv_rows)

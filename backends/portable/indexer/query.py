@@ -7,12 +7,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from backends.common.launch import Run, Target, cdiv, ceil_pow2
-from backends.portable.rope.rotation import hadamard, last_angles, last_columns, table_rows, with_last_rotated
+from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
+from backends.portable.rope.rotation import (
+    hadamard,
+    last_angles,
+    last_columns,
+    prefetch_angles,
+    table_rows,
+    with_last_rotated,
+)
 from backends.portable.runtime import fp8
 from backends.portable.runtime.device import begin
 from backends.portable.runtime.launch import Launch
 from backends.portable.runtime.rows import Rows, reading, row_starts, unit_of, unspecialised
+
+_FEW_HEADS, _MANY_HEADS = 256, 8192
+"""Of all tokens. Up to the first each has a program, and up to the second all programs start at once."""
 
 
 @triton.jit(do_not_specialize=[*unspecialised("q"), "token_stride", "head_stride", "last_position"])
@@ -38,12 +48,16 @@ def hal_indexer_query(
     UNIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    READS_AHEAD: tl.constexpr,
     PROLOGUE: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ):
     rows, columns = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), last_columns(D, BLOCK_D)
     mask, tokens = (rows < M)[:, None] & (columns >= 0), rows // HEADS
     q += row_starts(rows, q_stride, q_run, q_jump, UNIT)[:, None] + columns
     weights += tokens.to(tl.int64) * token_stride + (rows % HEADS).to(tl.int64) * head_stride
+    if READS_AHEAD:
+        prefetch_angles(cos_sin, positions + tl.program_id(0) * BLOCK_M // HEADS, last_position, R, PREFETCH)
     begin(PROLOGUE)
     position = tl.load(positions + tokens, rows < M, other=0)
     values, weight = tl.load(q, mask, other=0.0).to(tl.float32), tl.load(weights, rows < M).to(tl.float32)
@@ -70,7 +84,9 @@ def launcher(
     fp8_dtype: torch.dtype | None,
 ) -> Run:
     (tokens, heads, head_dim), unit, block_d = q.shape, unit_of(q), ceil_pow2(q.shape[2])
-    q_rows, tiling = Rows.of(q, unit), target.tiling(Tiling(values=2048, warps=4))
+    q_rows, size = Rows.of(q, unit), ceil_pow2(tokens) * heads
+    one_head = Tiling(values=block_d, warps=clamp(block_d // 256, 1, 4))
+    tiling = target.tiling(one_head if size <= _FEW_HEADS else Tiling(values=1024, warps=4))
     block_m = max(tiling.values // block_d, 1)
     launch = Launch(
         hal_indexer_query,
@@ -89,6 +105,7 @@ def launcher(
         UNIT=unit,
         BLOCK_M=block_m,
         BLOCK_D=block_d,
+        READS_AHEAD=bool(target.hooks) and size <= _MANY_HEADS,
         num_warps=tiling.warps,
     )
     return reading(launch, q_rows)

@@ -12,6 +12,8 @@ from backends.portable.runtime.device import begin, rounded
 from backends.portable.runtime.launch import Launch
 from backends.portable.runtime.rows import Rows, reading, row_starts, unit_of, unspecialised
 
+_MOST_VALUES_IN_SMALL_TILES = 2**21
+
 
 @triton.jit(do_not_specialize=[*unspecialised("x"), "last_position"])
 def hal_rope(
@@ -73,7 +75,8 @@ def launcher(
     target: Target, x: Tensor, positions: Tensor, cos_sin: Tensor, *, interleaved: bool, offset: int, inverse: bool
 ) -> Run:
     (tokens, heads, head_dim), unit = x.shape, unit_of(x)
-    x_rows, tiling = Rows.of(x, unit), target.tiling(Tiling(values=2048, warps=4))
+    is_small = ceil_pow2(tokens) * heads * head_dim <= _MOST_VALUES_IN_SMALL_TILES
+    x_rows, tiling = Rows.of(x, unit), target.tiling(Tiling(values=1024 if is_small else 2048, warps=4))
     block_m = max(tiling.values // ceil_pow2(head_dim), 1)
     launch = Launch(
         hal_rope,

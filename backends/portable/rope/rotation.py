@@ -11,6 +11,13 @@ def table_rows(cos_sin, positions, last_position, R: tl.constexpr):
 
 
 @triton.jit
+def prefetch_angles(cos_sin, position_at, last_position, R: tl.constexpr, PREFETCH: tl.constexpr):
+    """For before the PDL wait. The position may still change then, which costs only the time that this saves."""
+    row = table_rows(cos_sin, tl.load(position_at), last_position, R)
+    PREFETCH(row + tl.minimum(32 * tl.arange(0, 8), R - 1))
+
+
+@triton.jit
 def rotated(a, b, cos, sin):
     return tl.fma(a, cos, -(b * sin)), tl.fma(b, cos, a * sin)
 
