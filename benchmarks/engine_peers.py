@@ -3,6 +3,7 @@
 A peer takes a call, and returns a function of the op's tensors. They are timed here, not checked.
 """
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -267,21 +268,22 @@ def triton_kernels(call: Call) -> Run:
 
 def sglang_fp8_experts(call: Call) -> Run:
     """With vLLM's default tiles, since neither engine has tuned these widths."""
-    gemm, rows = _sglang("moe.fused_moe_triton_kernels").invoke_fused_moe_kernel, call.row_count
+    kernels, rows = _sglang("moe.fused_moe_triton_kernels"), call.row_count
     sort = importlib.import_module("sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size")
-    add = _sglang("moe.moe_fused_mul_sum").moe_fused_mul_sum
     tile, bf16 = 16 if rows <= 256 else 64, importlib.import_module("triton.language").bfloat16
     tiles = {"BLOCK_SIZE_M": tile, "BLOCK_SIZE_N": 64 if rows <= 8 else 128, "BLOCK_SIZE_K": 128, "num_warps": 4}
     tiles |= {"GROUP_SIZE_M": 1 if rows <= 16 else 32, "num_stages": 4 if rows <= 4 else 3}
     block_fp8 = tiles, bf16, True, False, False, False, False, [128, 128]
+    gemm = functools.partial(kernels.invoke_fused_moe_kernel, filter_expert=False)
 
     def run(x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, *scales: Tensor) -> Tensor:
         route = sort.moe_align_block_size(ids, tile, len(w13), return_inactive_prefix_count=True)
         gate_up, results = x.new_empty(ids.numel(), w13.shape[1]), x.new_empty(*ids.shape, x.shape[1])
-        routed = weights, ids, *route, False
-        gemm(x, w13, None, gate_up, None, scales[0], None, *routed, ids.shape[1], *block_fp8, filter_expert=False)
+        routed, out = (weights, ids, *route), torch.empty_like(x)
+        gemm(x, w13, None, gate_up, None, scales[0], None, *routed, False, ids.shape[1], *block_fp8)
         hidden = _activated(gate_up, call.values["limit"])
-        gemm(hidden, w2, None, results, None, scales[1], None, *routed, 1, *block_fp8, filter_expert=False)
-        return add(results, weights)
+        gemm(hidden, w2, None, results, None, scales[1], None, *routed, True, 1, *block_fp8)
+        kernels.moe_sum_reduce_triton(results, out, 1.0)
+        return out
 
     return run

@@ -226,6 +226,7 @@ moe_route = define_op(
         {"M": 3, "E": 24, "k": 2, "scoring": "sqrt_softplus", "normalize": False, "logits": "low"},
         {"M": 3, "E": 12, "k": 3, "groups": 3, "top_groups": 2, "scoring": "sigmoid", "logits": "nan"},
         {"M": 3, "E": 10, "k": 3, "V": 7, "token_dtype": "int32", "table_dtype": "int64"},
+        {"M": 37, **_V4_HASHED, "V": 50},
         {"M": 25000, "E": 384, **_V4},
     ],
     batch_dims=("M",),

@@ -1,4 +1,4 @@
-"""`moe_route`: a program takes a row. With up to 1024 experts it is one warp, whose reductions need no barrier."""
+"""`moe_route`. A program ranks a row: with up to 1024 experts it is one warp, whose reductions need no barrier."""
 
 from typing import Any
 
@@ -6,11 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from backends.common.launch import Run, Target, ceil_pow2, clamp
+from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
 from backends.portable.runtime.device import begin, ordered
 from backends.portable.runtime.launch import Launch
 
 _TAKEN, _LARGEST, _TINY = tl.constexpr(-(2**31)), tl.constexpr(3.4028234e38), tl.constexpr(1.1754944e-38)
+_TABLE_THREADS = 128
 
 
 @triton.jit
@@ -26,9 +27,10 @@ def _softplus(x):
 
 
 @triton.jit
-def _scores(x, row_max, row_sum, SCORING: tl.constexpr):
+def _scores(x, whole_row, SCORING: tl.constexpr):
     if SCORING == "softmax":
-        return tl.exp(x - row_max) / row_sum
+        largest = tl.max(whole_row)
+        return tl.exp(x - largest) / tl.sum(tl.exp(whole_row - largest))
     elif SCORING == "sigmoid":
         return 1 / (1 + tl.exp(-x))
     else:
@@ -67,29 +69,28 @@ def _expert_at(lanes, GROUPS: tl.constexpr, SIZE: tl.constexpr, BLOCK_GROUP: tl.
 
 
 @triton.jit
-def _clamped(index, count):
-    return tl.minimum(tl.maximum(index, 0), count - 1)
+def _store(weights, ids, scores, chosen, at, mask, scale, NORMALIZE: tl.constexpr, BLOCK_K: tl.constexpr):
+    if NORMALIZE:
+        by_row = tl.where(mask, scores, 0.0).reshape(scores.numel // BLOCK_K, BLOCK_K)
+        scores = (by_row / tl.maximum(tl.sum(by_row, 1, keep_dims=True), _TINY)).reshape(scores.numel)
+    tl.store(weights + at, scores * scale, mask)
+    tl.store(ids + at, chosen, mask)
 
 
-@triton.jit(do_not_specialize=["V", "table_row_stride", "table_column_stride"])
+@triton.jit
 def hal_moe_route(
     logits,
     bias,
-    tokens,
-    table,
     weights,
     ids,
-    V,
-    table_row_stride,
-    table_column_stride,
     scale,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr,
     E: tl.constexpr,
     K: tl.constexpr,
     SCORING: tl.constexpr,
     NORMALIZE: tl.constexpr,
-    GROUPS: tl.constexpr,
-    TOP_GROUPS: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PROLOGUE: tl.constexpr,
@@ -101,60 +102,79 @@ def hal_moe_route(
     is_expert = ((lanes % BLOCK_GROUP < SIZE) & (experts < E)) | (E == BLOCK_E)
     if PREFETCH is not None and bias is not None and row == 0:
         PREFETCH(bias + tl.minimum(tl.arange(0, 32) * 32, E - 1))
-    if table is not None:
-        columns = table + tl.minimum(places, K - 1).to(tl.int64) * table_column_stride
-        if PREFETCH is not None:  # A token that is still being written spoils only the prefetch.
-            PREFETCH(columns + _clamped(tl.load(tokens + row, volatile=True), V).to(tl.int64) * table_row_stride)
     begin(PROLOGUE)
-    row_max, row_sum = 0.0, 1.0
-    if table is None or SCORING == "softmax":
-        x = tl.load(logits + row * E + experts, is_expert, other=-float("inf")).to(tl.float32)
+    x = tl.load(logits + row * E + experts, is_expert, other=-float("inf")).to(tl.float32)
+    scores = _scores(x, x, SCORING)
+    keys = scores if bias is None else scores + tl.load(bias + experts, is_expert, other=0.0).to(tl.float32)
+    keys = tl.where(keys > -_LARGEST, keys, -_LARGEST)  # NaN comes last.
+    if GROUPS > 1:
+        is_expert &= _is_in_a_best_group(tl.where(is_expert, keys, -float("inf")), GROUPS, SIZE, TOP_GROUPS)
+    best = _best(tl.where(is_expert, ordered(keys), _TAKEN), K, BLOCK_K)
+    chosen = _expert_at(best, GROUPS, SIZE, BLOCK_GROUP)
+    _store(weights, ids, tl.gather(scores, best, 0), chosen, row * K + places, places < K, scale, NORMALIZE, BLOCK_K)
+
+
+@triton.jit
+def _clamped(index, count):
+    return tl.minimum(tl.maximum(index, 0), count - 1)
+
+
+@triton.jit(do_not_specialize=["M", "V", "row_stride", "column_stride"])
+def hal_moe_route_by_table(
+    logits,
+    tokens,
+    table,
+    weights,
+    ids,
+    scale,
+    M,
+    V,
+    row_stride,
+    column_stride,
+    E: tl.constexpr,
+    K: tl.constexpr,
+    SCORING: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    PREFETCH: tl.constexpr,
+):
+    # Flat, since Triton would give the loads of a [ROWS, BLOCK_K] tile another layout than its stores.
+    first, lanes = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, ROWS * BLOCK_K)
+    rows, places = first + lanes // BLOCK_K, lanes % BLOCK_K
+    read, columns = tl.minimum(rows, M - 1), table + tl.minimum(places, K - 1).to(tl.int64) * column_stride
+    if PREFETCH is not None:  # A token that is still being written spoils only the prefetch.
+        PREFETCH(columns + _clamped(tl.load(tokens + read, volatile=True), V).to(tl.int64) * row_stride)
+    begin(PROLOGUE)
+    chosen = _clamped(tl.load(columns + _clamped(tl.load(tokens + read), V).to(tl.int64) * row_stride), E).to(tl.int32)
+    whole = 0.0
     if SCORING == "softmax":
-        row_max = tl.max(x)
-        row_sum = tl.sum(tl.exp(x - row_max))
+        experts = tl.arange(0, BLOCK_E)
+        whole = tl.load(logits + first * E + experts, experts < E, other=-float("inf")).to(tl.float32)
+    scores = _scores(tl.load(logits + read * E + chosen).to(tl.float32), whole, SCORING)
+    _store(weights, ids, scores, chosen, rows * K + places, (rows < M) & (places < K), scale, NORMALIZE, BLOCK_K)
 
-    if table is None:
-        scores = _scores(x, row_max, row_sum, SCORING)
-        keys = scores
-        if bias is not None:
-            keys += tl.load(bias + experts, is_expert, other=0.0).to(tl.float32)
-        keys = tl.where(keys > -_LARGEST, keys, -_LARGEST)  # NaN comes last.
-        if GROUPS > 1:
-            is_expert &= _is_in_a_best_group(tl.where(is_expert, keys, -float("inf")), GROUPS, SIZE, TOP_GROUPS)
-        best = _best(tl.where(is_expert, ordered(keys), _TAKEN), K, BLOCK_K)
-        chosen, scores = _expert_at(best, GROUPS, SIZE, BLOCK_GROUP), tl.gather(scores, best, 0)
-    else:
-        named = tl.load(columns + _clamped(tl.load(tokens + row), V).to(tl.int64) * table_row_stride)
-        chosen = _clamped(named, E).to(tl.int32)
-        scores = _scores(tl.load(logits + row * E + chosen).to(tl.float32), row_max, row_sum, SCORING)
 
-    if NORMALIZE:
-        scores /= tl.maximum(tl.sum(tl.where(places < K, scores, 0.0)), _TINY)
-    tl.store(weights + row * K + places, scores * scale, places < K)
-    tl.store(ids + row * K + places, chosen, places < K)
+def _by_table(target: Target, rows: int, table: Tensor, sizes: dict[str, Any]) -> Run:
+    """Only softmax reads more of a row than its k logits. Otherwise rows share a program, and a thread has one."""
+    share = 1 if sizes["SCORING"] == "softmax" else max(_TABLE_THREADS // sizes["BLOCK_K"], 1)
+    sizes = sizes | {"M": rows, "V": len(table), "ROWS": share, "BLOCK_E": ceil_pow2(sizes["E"])}
+    strides = {"row_stride": table.stride(0), "column_stride": table.stride(1)}
+    launch = Launch(hal_moe_route_by_table, target, cdiv(rows, share), **sizes, **strides)
+    return lambda logits, _, tokens, table, weights, ids: launch(logits, tokens, table, weights, ids)
 
 
 def launcher(target: Target, logits: Tensor, *, k: int, table: Tensor | None, **options: Any) -> Run:
     (rows, experts), top_groups = logits.shape, options["top_groups"]
-    groups = 1 if table is not None or top_groups == options["groups"] else options["groups"]
-    block_group, (row_stride, column_stride) = ceil_pow2(experts // groups), (0, 0) if table is None else table.stride()
+    sizes = {"scale": float(options["scale"]), "E": experts, "K": k, "BLOCK_K": ceil_pow2(k)}
+    sizes |= {"SCORING": options["scoring"], "NORMALIZE": options["normalize"]}
+    if table is not None:
+        return _by_table(target, rows, table, sizes)
+    groups = 1 if top_groups == options["groups"] else options["groups"]
+    block_group = ceil_pow2(experts // groups)
     block_e = ceil_pow2(groups) * block_group
-    return Launch(
-        hal_moe_route,
-        target,
-        rows,
-        V=0 if table is None else len(table),
-        table_row_stride=row_stride,
-        table_column_stride=column_stride,
-        scale=float(options["scale"]),
-        E=experts,
-        K=k,
-        SCORING=options["scoring"],
-        NORMALIZE=options["normalize"],
-        GROUPS=groups,
-        TOP_GROUPS=top_groups,
-        BLOCK_GROUP=block_group,
-        BLOCK_E=block_e,
-        BLOCK_K=ceil_pow2(k),
-        num_warps=clamp(block_e // 1024, 1, 8),
-    )
+    sizes |= {"GROUPS": groups, "TOP_GROUPS": top_groups, "BLOCK_GROUP": block_group, "BLOCK_E": block_e}
+    launch = Launch(hal_moe_route, target, rows, **sizes, num_warps=clamp(block_e // 1024, 1, 8))
+    return lambda logits, bias, _, __, weights, ids: launch(logits, bias, weights, ids)
