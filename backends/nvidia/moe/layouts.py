@@ -1,4 +1,4 @@
-"""The layouts in which Humming, FlashInfer and DeepGEMM want MXFP4 experts, as weight formats."""
+"""The layouts in which our kernels, Humming, FlashInfer and DeepGEMM want MXFP4 experts, as weight formats."""
 
 import math
 from collections.abc import Mapping
@@ -89,6 +89,9 @@ def _formats(name: str, weights: Layout | None, scales: Layout | WeightFormat, u
 
 
 _AS_STORED = Layout({"n": -1}, {"k": -1}, "n k")
+
+_TILES = Layout({"n": -1, "row": 128}, {"k": -1, "byte": 128}, "n k row byte").as_format("mxfp4_tiles")
+IN_TILES = {"w13": _TILES, "w2": _TILES}
 
 # A word holds what one lane of a warp gives to an MMA: that of row `group` and of column `lane` within a quad.
 _HUMMING_BF16 = Layout(

@@ -9,12 +9,6 @@
 #define WGMMA_N 128
 #include "wgmma.cuh"
 
-#ifndef ALU_SHIFTS
-#define ALU_SHIFTS 0
-#endif
-#ifndef EVICTS
-#define EVICTS 1
-#endif
 constexpr int CHUNK = 128, CHUNK_BYTES = 64, CHUNK_SCALES = 4;
 
 // A nibble is widened to its value times 2^-126, and bf16 cannot hold 2^126 times a scale. So the weights stay 2^62
@@ -35,12 +29,11 @@ __device__ inline unsigned merge_signs(unsigned signs, unsigned magnitudes) {
   return signs;
 }
 
-// The left operands of two MMAs, from a word of each of a lane's two rows. The memory roof leaves about 30 issue
-// slots for a word, and 15 on the integer pipe. This takes 15 and 7, since left shifts can run as multiplications.
+// The left operands of two MMAs, from a word of each of a lane's two rows.
 __device__ inline void widen(unsigned (&first)[4], unsigned (&second)[4], int row, unsigned word, unsigned scale) {
-  const unsigned lower = merge_signs(ALU_SHIFTS > 0 ? __byte_perm(word, 0, 0x2104) : word << 8, ALU_SHIFTS > 1 ? __funnelshift_l(word, word, 2) : word << 2), upper = merge_signs(word, word >> 6);
+  const unsigned lower = merge_signs(word << 8, word << 2), upper = merge_signs(word, word >> 6);
   auto top = [&](unsigned nibbles) { return multiply_pairs(nibbles & 0x81c081c0, scale); };
-  first[row] = top(ALU_SHIFTS > 2 ? __funnelshift_l(lower, lower, 4) : lower << 4), first[row + 2] = top(lower);
+  first[row] = top(lower << 4), first[row + 2] = top(lower);
   second[row] = top(upper << 4), second[row + 2] = top(upper);
 }
 
@@ -49,6 +42,21 @@ __device__ inline Uint4 paired(const Uint4& values) {
   return {__byte_perm(values.pair[0], values.pair[2], 0x5410), __byte_perm(values.pair[0], values.pair[2], 0x7632),
           __byte_perm(values.pair[1], values.pair[3], 0x5410), __byte_perm(values.pair[1], values.pair[3], 0x7632)};
 }
+
+// Where value i of eight lies once they are paired.
+__device__ constexpr int paired_place(int i) { return i % 4 * 2 + i / 4; }
+
+__device__ inline float value_at(const Uint4& values, int i) { return i % 2 ? high(values.pair[i / 2]) : low(values.pair[i / 2]); }
+
+// In each half. They are compared as integers, so that NaN is the largest.
+__device__ inline unsigned largest_magnitudes(const Uint4& values, unsigned most) {
+#pragma unroll
+  for (const unsigned pair : values.pair) most = __vmaxu2(most, pair & 0x7fff7fff);
+  return most;
+}
+
+// Of both halves, and at least 2^-100, so that a scale made of it has a reciprocal.
+__device__ inline unsigned largest_magnitude(unsigned halves) { return max(max(halves >> 16, halves & 0xffff), 0x0d80); }
 
 // Two values, the first in the low byte.
 __device__ inline unsigned to_e4m3(float first, float second) {
@@ -86,24 +94,48 @@ __device__ inline bool elect_one() {
   return is_elected;
 }
 
-// Its lines are the first to leave the L2 cache.
-__device__ inline void tma_load_once(void* to, const TensorMap& map, int byte, int row, int expert, Mbarrier& full_barrier) {
-  constexpr unsigned long long EVICT_FIRST = EVICTS ? 0x12f0000000000000 : 0x1000000000000000;  // What createpolicy gives.
+// Packed weights lie in tiles of 128 rows by 128 bytes, which memory delivers faster than as many pieces of rows.
+constexpr int TILE_SIDE = 128;
+
+// L2 policies, as createpolicy gives them.
+constexpr unsigned long long EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
+
+template <int DEPTH, bool IN_TILES>
+__device__ inline void tma_load_weights(void* to, const TensorMap& map, unsigned byte, unsigned row, int expert,
+                                        unsigned long long policy, Mbarrier& full_barrier) {
+  if (IN_TILES) row = row / TILE_SIDE * (DEPTH / 2) + byte / TILE_SIDE * TILE_SIDE + row % TILE_SIDE, byte %= TILE_SIDE;
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(smem_address(to)),
-      "l"(&map), "r"(byte), "r"(row), "r"(expert), "r"(smem_address(&full_barrier)), "l"(EVICT_FIRST)
+      "l"(&map), "r"(byte), "r"(row), "r"(expert), "r"(smem_address(&full_barrier)), "l"(policy)
       : "memory");
 }
 
 // Some of an expert's rows, once sorted.
 struct __align__(16) Group {
   int expert, first_row, rows;
-  int stored;  // Warps' results of the first GEMM.
+  int stores;  // Counts the first GEMM's, and then in fp8 the rows that are quantised.
+
+  // By a whole warp.
+  __device__ void announce(int count) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(&stores), "r"(count) : "memory");
+  }
+  __device__ void wait_for(int count) const {
+    int seen;
+    auto acquire = [&] { asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&stores) : "memory"); };
+    if (acquire(), seen >= count) return;
+    do __nanosleep(500);  // Gently and with no acquire, which empties an L1 cache that the first GEMM may be using.
+    while (*(const volatile int*)&stores < count);
+    acquire();
+  }
 };
+
+// For a group, one from each warp of each tile.
+__device__ constexpr int stores_of_up(int columns) { return columns / 8; }
 
 struct __align__(16) Schedule {
   int taken[2];  // Tiles that each GEMM's blocks have drawn.
-  int count, rows;
+  int count;
   Group groups[1];  // And so on.
 };

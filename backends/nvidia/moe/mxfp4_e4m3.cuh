@@ -36,7 +36,7 @@ struct Magnitudes {
       return selectors;
     };
     first = look_up(sizes) | __byte_perm(even, word, 0x5140) & 0x80808080;
-    second = look_up(MUL_HI ? __umulhi(sizes, 0x10000) : sizes >> 16) | __byte_perm(even, word, 0x7362) & 0x80808080;
+    second = look_up(sizes >> 16) | __byte_perm(even, word, 0x7362) & 0x80808080;
   }
 };
 

@@ -5,7 +5,6 @@
 #include "mxfp4.cuh"
 
 constexpr int SORT_THREADS = 1024, QUANTISE_THREADS = 256, SUM_THREADS = 128;
-constexpr unsigned LEAST_MAGNITUDE = 0x0d80;  // 2^-100 in bf16.
 
 // Of all threads before this one.
 __device__ int block_exclusive_sum(int value, int& total) {
@@ -32,9 +31,10 @@ __device__ void for_each_pair(const void* ids, bool has_wide_ids, int pairs, int
   }
 }
 
+// Each of the blocks counts all pairs, and places those of some experts.
 // The order of an expert's rows varies from run to run. No result depends on it.
-__device__ void sort(const void* ids, bool has_wide_ids, int pairs, int experts, int most_rows, Schedule& schedule,
-                     int* tokens, int* places) {
+__device__ void sort(const void* ids, bool has_wide_ids, int pairs, int experts, int most_rows, int blocks,
+                     Schedule& schedule, int* tokens, int* places) {
   __shared__ int cursors[MOST_EXPERTS];
   static_assert(MOST_EXPERTS <= SORT_THREADS);
   const int expert = threadIdx.x;
@@ -46,14 +46,14 @@ __device__ void sort(const void* ids, bool has_wide_ids, int pairs, int experts,
   __syncthreads();
   int total, rows = cursors[expert], groups = (rows + most_rows - 1) / most_rows;
   int row = cursors[expert] = block_exclusive_sum(rows, total);
-  if (threadIdx.x == 0) schedule.rows = total;
-  for (Group* group = schedule.groups + block_exclusive_sum(groups, total); groups; --groups) {
+  for (Group* group = schedule.groups + block_exclusive_sum(groups, total); groups && blockIdx.x == 0; --groups) {
     const int size = min((rows + 8 * groups - 1) / (8 * groups) * 8, rows);  // Even, since a thin tile is slow.
     *group++ = {expert, row, size, 0};
     row += size, rows -= size;
   }
-  if (threadIdx.x == 0) schedule.taken[0] = schedule.taken[1] = 0, schedule.count = total;
+  if (threadIdx.x == 0 && blockIdx.x == 0) schedule.taken[0] = schedule.taken[1] = 0, schedule.count = total;
   for_each_pair(ids, has_wide_ids, pairs, experts, [&](int pair, int chosen) {
+    if ((chosen & (blocks - 1)) != blockIdx.x) return;
     const int place = places[pair] = chosen < 0 ? -1 : atomicAdd(cursors + chosen, 1);
     if (chosen >= 0) tokens[place] = pair / TOP_K;
   });
@@ -70,18 +70,14 @@ __device__ void permute(const Uint4* x, Uint4* permuted, long long quarter) {
 }
 
 // A warp rounds a row to e4m3 under one scale, and permutes it as mxfp4_e4m3.cuh has it.
+template <bool IS_PAIRED>
 __device__ void quantise(const Uint4* rows, Uint4* permuted, float* scales, long long row, int width) {
   const int lane = threadIdx.x % 32;
   rows += row * (width / 8), permuted += row * (width / 16);
   unsigned most = 0;
 #pragma unroll 8
-  for (int vector = lane; vector < width / 8; vector += 32) {
-    const Uint4 values = rows[vector];
-#pragma unroll
-    for (const unsigned pair : values.pair) most = __vmaxu2(most, pair & 0x7fff7fff);
-  }
-  // As integers, so that NaN is the largest.
-  const float scale = low(max(__reduce_max_sync(ALL_LANES, max(most >> 16, most & 0xffff)), LEAST_MAGNITUDE)) / 448;
+  for (int vector = lane; vector < width / 8; vector += 32) most = largest_magnitudes(Uint4(rows[vector]), most);
+  const float scale = low(__reduce_max_sync(ALL_LANES, largest_magnitude(most))) / 448;
   const float inverse = reciprocal(scale);
   if (lane == 0) scales[row] = scale;
 #pragma unroll 2
@@ -90,7 +86,8 @@ __device__ void quantise(const Uint4* rows, Uint4* permuted, float* scales, long
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
       const Uint4 values = rows[quarter / 4 * 16 + block * 4 + quarter % 4];
-      auto two = [&](int i) { return to_e4m3(low(values.pair[i]) * inverse, high(values.pair[i]) * inverse); };
+      auto scaled = [&](int i) { return value_at(values, IS_PAIRED ? paired_place(i) : i) * inverse; };
+      auto two = [&](int i) { return to_e4m3(scaled(2 * i), scaled(2 * i + 1)); };
       halves[0].pair[block] = two(0) | two(1) << 16, halves[1].pair[block] = two(2) | two(3) << 16;
     }
     permuted[2 * quarter] = halves[0], permuted[2 * quarter + 1] = halves[1];
@@ -98,25 +95,36 @@ __device__ void quantise(const Uint4* rows, Uint4* permuted, float* scales, long
 }
 
 #if IS_SCALED
+// A block has a group. Like the second GEMM, it starts on the SMs that the first has left, and waits only for its rows.
 extern "C" __global__ void __launch_bounds__(QUANTISE_THREADS)
-    hal_fused_moe_quantise_sm90(const Uint4* hidden, const Schedule* schedule, Uint4* permuted, float* scales, int width) {
-  pdl_wait_then_release();
-  const int row = blockIdx.x * (QUANTISE_THREADS / 32) + threadIdx.x / 32;
-  if (row < schedule->rows) quantise(hidden, permuted, scales, row, width);
+    hal_fused_moe_quantise_sm90(const Uint4* hidden, Schedule* schedule, Uint4* permuted, float* scales, int width) {
+  pdl_release();
+  Group& group = schedule->groups[blockIdx.x];
+  const int rows = blockIdx.x < schedule->count ? group.rows : 0, warp = threadIdx.x / 32;
+  if (warp < rows) {
+    if (USE_PDL) group.wait_for(stores_of_up(width));
+    int done = 0;
+    for (int row = warp; row < rows; row += QUANTISE_THREADS / 32, ++done)
+      quantise<true>(hidden, permuted, scales, group.first_row + row, width);
+    group.announce(done);
+  }
+  if (blockIdx.x == gridDim.x - 1 && warp == 0) pdl_wait();  // So the end of this launch implies that of the one before.
 }
 #endif
 
-// The first block sorts. `tokens` gets the token of each sorted row, and `places` the sorted row of each pair, or -1.
+// The first `sorters` blocks, a power of two, sort. `tokens` gets the token of each sorted row, and `places` the sorted row of each pair, or -1.
 extern "C" __global__ void __launch_bounds__(SORT_THREADS)
     hal_fused_moe_sort_sm90(const Uint4* x, const void* ids, Uint4* permuted, float* scales, Schedule* schedule, int* tokens,
-                            int* places, int width, int pairs, int experts, int most_rows, int has_wide_ids) {
+                            int* places, int width, int pairs, int experts, int most_rows, int sorters,
+                            int has_wide_ids) {
   pdl_wait_then_release();
-  if (blockIdx.x == 0) return sort(ids, has_wide_ids, pairs, experts, most_rows, *schedule, tokens, places);
+  if (blockIdx.x < sorters) return sort(ids, has_wide_ids, pairs, experts, most_rows, sorters, *schedule, tokens, places);
   // Warps take turns among the blocks, so that a few tokens still spread over many SMs.
-  const int warp = threadIdx.x / 32 * (gridDim.x - 1) + blockIdx.x - 1, warps = (gridDim.x - 1) * SORT_THREADS / 32;
+  const int blocks = gridDim.x - sorters, warp = threadIdx.x / 32 * blocks + blockIdx.x - sorters;
+  const int warps = blocks * SORT_THREADS / 32;
   const long long rows = pairs / TOP_K;
   if (IS_SCALED)
-    for (int row = warp; row < rows; row += warps) quantise(x, permuted, scales, row, width);
+    for (int row = warp; row < rows; row += warps) quantise<false>(x, permuted, scales, row, width);
   else
     for (long long quarter = 32 * warp + threadIdx.x % 32; quarter < rows * (width / 32); quarter += 32 * warps)
       permute(x, permuted, quarter);
@@ -142,11 +150,10 @@ extern "C" __global__ void __launch_bounds__(SUM_THREADS)
     if (place[slot] >= 0) parts[slot] = load_streaming((const Half*)(results + (long long)place[slot] * row_vectors + vector));
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    auto value = [&](const Uint4& values) { return i % 2 ? high(values.pair[i / 2]) : low(values.pair[i / 2]); };
-    totals[i] = value(added);
+    totals[i] = value_at(added, i);
 #pragma unroll
     for (int slot = 0; slot < TOP_K; ++slot)
-      if (place[slot] >= 0) totals[i] = fmaf(value(parts[slot]), weight[slot], totals[i]);
+      if (place[slot] >= 0) totals[i] = fmaf(value_at(parts[slot], paired_place(i)), weight[slot], totals[i]);
   }
   out[token * row_vectors + vector] = {pack(totals[0], totals[1]), pack(totals[2], totals[3]), pack(totals[4], totals[5]),
                                        pack(totals[6], totals[7])};

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backends.common.launch import Target, cdiv, clamp
+from backends.common.launch import Target, cdiv, clamp, floor_pow2
 from backends.nvidia.runtime import nvrtc
 
 _SORT_THREADS, _QUANTISE_THREADS, _SUM_THREADS = 1024, 256, 128
@@ -17,13 +17,13 @@ class Rows:
 
     def sort(self, experts: int, most_rows: int) -> nvrtc.Launch:
         """It cuts each expert's rows into groups of at most `most_rows`."""
-        blocks = 1 + clamp(cdiv(self._tokens * self._width, 4096), 1, self._sms - 1)
-        scalars = self._width, self._pairs, experts, most_rows, self._has_wide_ids
-        return nvrtc.Launch(self._module, "hal_fused_moe_sort_sm90", blocks, _SORT_THREADS, "iiiii", *scalars)
+        sorters = floor_pow2(clamp(self._pairs // 2048, 1, 16))
+        blocks = sorters + clamp(cdiv(self._tokens * self._width, 4096), 1, self._sms - sorters)
+        scalars = self._width, self._pairs, experts, most_rows, sorters, self._has_wide_ids
+        return nvrtc.Launch(self._module, "hal_fused_moe_sort_sm90", blocks, _SORT_THREADS, "iiiiii", *scalars)
 
-    def quantise(self, width: int) -> nvrtc.Launch:
-        blocks = cdiv(self._pairs, _QUANTISE_THREADS // 32)
-        return nvrtc.Launch(self._module, "hal_fused_moe_quantise_sm90", blocks, _QUANTISE_THREADS, "i", width)
+    def quantise(self, groups: int, width: int) -> nvrtc.Launch:
+        return nvrtc.Launch(self._module, "hal_fused_moe_quantise_sm90", groups, _QUANTISE_THREADS, "i", width)
 
     def sum(self) -> nvrtc.Launch:
         vectors = self._width // 8

@@ -6,7 +6,7 @@
 // In the first GEMM a tile is 128 rows of the gate and 128 of up, and gives one chunk of the second's input.
 //
 // Defined by the caller: IS_DOWN, N (the result's columns), K, TOKENS, CHUNKS (in a stage), STAGES, SHARED_BYTES,
-// and IS_SCALED for inputs in e4m3 with a scale for each row.
+// IS_TILED, and IS_SCALED for inputs in e4m3 with a scale for each row.
 
 #include "mxfp4_e4m3.cuh"
 #include "wgmma_from_registers.cuh"
@@ -16,10 +16,10 @@ constexpr int INPUT_BYTES = IS_SCALED ? 1 : 2, PANELS = INPUT_BYTES * CHUNKS;  /
 constexpr int STEPS = K / (CHUNKS * CHUNK), SECOND_HALF = IS_DOWN ? HALF_ROWS : N;
 constexpr int TILES_AHEAD = 16;
 // Scales come for several steps at once, since a row has only 4 bytes for a chunk.
-constexpr int SCALE_STEPS = K % 512 || NARROW ? 1 : 4 / CHUNKS, SCALE_STAGES = (STAGES + 2 * SCALE_STEPS - 2) / SCALE_STEPS;
+constexpr int SCALE_STEPS = K % 512 ? 1 : 4 / CHUNKS, SCALE_STAGES = (STAGES + 2 * SCALE_STEPS - 2) / SCALE_STEPS;
 constexpr int INPUT_SCALE_STAGES = STAGES / STEPS + 1;
 // The second GEMM then waits for each group's rows, not for the whole of the first.
-constexpr bool OVERLAPS = !IS_SCALED && USE_PDL && EARLY;
+constexpr bool OVERLAPS = USE_PDL;
 
 struct __align__(16) Tile {
   short expert, rows;  // No rows: there are no more tiles.
@@ -28,8 +28,8 @@ struct __align__(16) Tile {
 
 struct __align__(1024) SharedStorage {
   Uint4 inputs[STAGES][PANELS][TOKENS][8];
-  Uint4 weights[STAGES][2 * HALF_ROWS][CHUNKS][4];
-  unsigned char scales[SCALE_STAGES][2 * HALF_ROWS + 8][SCALE_STEPS][CHUNKS][CHUNK_SCALES];  // A gap after 32 rows.
+  Uint4 weights[STAGES][2 * HALF_ROWS][CHUNKS * 4];  // Swizzled if a row has 128 bytes.
+  unsigned char scales[SCALE_STAGES][2 * HALF_ROWS + 32][SCALE_STEPS][CHUNKS][CHUNK_SCALES];  // With gaps.
   float input_scales[INPUT_SCALE_STAGES][TOKENS];
   int sources[TOKENS];
   Tile tiles[TILES_AHEAD];
@@ -55,7 +55,7 @@ struct Pipeline : PipelineState<STAGES> {
     if (++scale_step == SCALE_STAGES * SCALE_STEPS) scale_step = 0;
   }
   __device__ auto& scales(SharedStorage& shared, int row) const {
-    return shared.scales[scale_step / SCALE_STEPS][row + row / 32][scale_step % SCALE_STEPS];
+    return shared.scales[scale_step / SCALE_STEPS][row + row / (IS_DOWN ? 8 : 32)][scale_step % SCALE_STEPS];
   }
 };
 
@@ -98,14 +98,14 @@ __device__ void load_weights(SharedStorage& shared, Pipeline& pipeline, const Pr
   Draw draw = {*problem.schedule, problem.schedule->count};
   for_each_stage(shared, pipeline, [&](int stage, int step) {
     if (threadIdx.x % 32) return;
-    if (step == max(STEPS - 1 - 2 * AHEAD, 0)) draw.take();
-    if (step == max(STEPS - 1 - AHEAD, 0)) draw.look_up();
-    if (ABLATE == 1) return shared.full_barriers[stage].arrive();
+    if (step == max(STEPS - 5, 0)) draw.take();
+    if (step == max(STEPS - 3, 0)) draw.look_up();
     shared.full_barriers[stage].arrive_expect_tx(sizeof(shared.weights[0]));
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      tma_load_once(shared.weights[stage][half * HALF_ROWS], weights, step * CHUNKS * CHUNK_BYTES,
-                    tile.first_column + half * SECOND_HALF, tile.expert, shared.full_barriers[stage]);
+      tma_load_weights<K, IS_TILED>(shared.weights[stage][half * HALF_ROWS], weights, step * CHUNKS * CHUNK_BYTES,
+                                    tile.first_column + half * SECOND_HALF, tile.expert, EVICT_NORMAL,
+                                    shared.full_barriers[stage]);
   });
   if (threadIdx.x % 32 == 0) next = draw.tile();
 }
@@ -116,25 +116,14 @@ __device__ void load_scales(SharedStorage& shared, Pipeline& pipeline, const Pro
   const int second_half = IS_DOWN && tile.first_column + HALF_ROWS == N ? 0 : SECOND_HALF;
   for_each_stage(shared, pipeline, [&](int stage, int step) {
 #pragma unroll 1
-    for (int half = 0; half < (ABLATE == 1 || ABLATE == 3 || step % SCALE_STEPS ? 0 : 2); ++half) {
+    for (int half = 0; half < (step % SCALE_STEPS ? 0 : 2); ++half) {
       const unsigned char* from = problem.scales + (first_row + half * second_half) * row_bytes + step * CHUNKS * CHUNK_SCALES;
 #pragma unroll
       for (int row = 0; row < HALF_ROWS; row += 32)
-        cp_async<sizeof(shared.scales[0][0])>(pipeline.scales(shared, half * HALF_ROWS + row) + lane * SCALE_STEPS * CHUNKS,
-                                              from + row * row_bytes);
+        cp_async<sizeof(shared.scales[0][0])>(pipeline.scales(shared, half * HALF_ROWS + row + lane), from + row * row_bytes);
     }
     arrive_with_copies(shared.full_barriers[stage]);
   });
-}
-
-__device__ void wait_for_rows(const Group& group) {
-  for (int stored = 0; stored < K / HALF_ROWS * WARPS;)
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(stored) : "l"(&group.stored) : "memory");
-}
-
-__device__ void announce_rows(Group& group) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&group.stored) : "memory");
 }
 
 // Two warps take 8 rows at a time. Rows past the group keep what they held, which no result depends on.
@@ -143,7 +132,7 @@ __device__ void load_inputs(SharedStorage& shared, Pipeline& pipeline, const Pro
   const int first = threadIdx.x % 64 / 8, vector = threadIdx.x % 8;
   auto source = [&](int row) { return IS_DOWN ? tile.first_row + row : shared.sources[row]; };
   if (IS_DOWN && OVERLAPS) {
-    wait_for_rows(problem.schedule->groups[tile.group]);
+    problem.schedule->groups[tile.group].wait_for(stores_of_up(K) + (IS_SCALED ? tile.rows : 0));
   } else if (IS_DOWN) {
     pdl_wait();
   } else {
@@ -154,7 +143,7 @@ __device__ void load_inputs(SharedStorage& shared, Pipeline& pipeline, const Pro
     const char* columns = problem.inputs + step * PANELS * 128 + vector * 16;
     const unsigned to = smem_address(&shared.inputs[stage][0][0][vector ^ first]);
 #pragma unroll 2
-    for (int row = first; row < (ABLATE == 1 || ABLATE == 4 ? 0 : tile.rows); row += 8) {
+    for (int row = first; row < tile.rows; row += 8) {
       const char* from = columns + (long long)source(row) * (K * INPUT_BYTES);
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel)
@@ -195,130 +184,128 @@ __device__ void produce(SharedStorage& shared, const Problem& problem, const Ten
   if (warp > 0 || threadIdx.x % 32 == 0) shared.full_barriers[pipeline.stage].arrive();
 }
 
-// The first of a lane's two rows of weights. They are so chosen that `store` writes neighbours: in the permuted order
-// if the second GEMM reads them as they are, else in the plain one.
-constexpr int SECOND_ROW = IS_DOWN ? 2 : HALF_ROWS;
+// The first of a lane's two rows of weights. Neighbouring quads are 4 rows apart, and so read different banks.
+// `store` then writes each 8 results paired. For a second GEMM in bf16, it writes them in the whole permuted order.
+constexpr int SECOND_ROW = IS_DOWN ? 1 : HALF_ROWS;
 __device__ int first_row_of_lane() {
-  const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4;
-  if (IS_DOWN) return 16 * warp + quad / 2 * 4 + quad % 2;
-  return IS_SCALED ? 8 * warp + quad : quad / 2 * 32 + quad % 2 * 4 + warp / 4 * 8 + warp % 4;
+  const int warp = threadIdx.x / 32, pair = threadIdx.x % 32 / 8, row = threadIdx.x / 4 % 2 * 4;
+  if (IS_DOWN) return row + 16 * warp + pair / 2 * 8 + pair % 2 * 2;
+  return row + (IS_SCALED ? 8 * warp + pair : 32 * pair + warp / 4 * 8 + warp % 4);
 }
 
+// A word of each of a lane's rows gives the left operand of one MMA in e4m3, and of two in bf16.
 #if IS_SCALED
-template <int COLUMNS>
-__device__ void multiply(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, float (&gains)[2]) {
-  const int row = first_row_of_lane(), block = threadIdx.x % 4;
+struct Widener {
   Unit units[2];
-#pragma unroll 1
-  for (int step = 0; step < STEPS; ++step, pipeline.advance()) {
-    const int stage = pipeline.stage;
-    const unsigned inputs = smem_descriptor((const char*)shared.inputs[stage]);
-    shared.full_barriers[stage].wait(pipeline.parity);
-#pragma unroll 1
-    for (int chunk = 0; chunk < (ABLATE == 2 ? 0 : CHUNKS); ++chunk) {
-      Uint4 words[2];
-      int scales[2];
-      Magnitudes magnitudes[2];
+  Magnitudes magnitudes[2];
+
+  template <int COLUMNS>
+  __device__ void set_scales(const int (&scales)[2], Accumulator& sums) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        words[half] = shared.weights[stage][row + half * SECOND_ROW][chunk][block];
-        scales[half] = pipeline.scales(shared, row + half * SECOND_ROW)[chunk][block];
-        if (ABLATE == 1 || ABLATE == 3) scales[half] = scales[half] % 2 + 120;
-        magnitudes[half] = Magnitudes::exact(scales[half] - units[half].scale);
-      }
-      if (!__all_sync(ALL_LANES, units[0].holds(scales[0]) & units[1].holds(scales[1]))) {
+    for (int half = 0; half < 2; ++half) magnitudes[half] = Magnitudes::exact(scales[half] - units[half].scale);
+    if (__all_sync(ALL_LANES, units[0].holds(scales[0]) & units[1].holds(scales[1]))) return;
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const float factor = units[half].move(scales[half]);
-          magnitudes[half] = Magnitudes::rounded(scales[half] - units[half].scale);
+    for (int half = 0; half < 2; ++half) {
+      const float factor = units[half].move(scales[half]);
+      magnitudes[half] = Magnitudes::rounded(scales[half] - units[half].scale);
 #pragma unroll
-          for (int i = 0; i < COLUMNS / 4; ++i) sums.at[i / 2 * 4 + 2 * half + i % 2] *= factor;
-        }
-      }
-      unsigned left[4][4];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) magnitudes[i % 2].widen(left[i / 2][i % 2], left[i / 2][i % 2 + 2], words[i % 2].pair[i / 2]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(left[i][0]), "+r"(left[i][1]), "+r"(left[i][2]), "+r"(left[i][3]));
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) wgmma_from_registers<COLUMNS>(sums, left[i], inputs + chunk * TOKENS * 8 + 2 * i);
-      wgmma_commit();
-      wgmma_wait<0>();
-      sums.pin();
+      for (int i = 0; i < COLUMNS / 4; ++i)
+        asm volatile("mul.f32 %0, %0, %1;" : "+f"(sums.at[i / 2 * 4 + 2 * half + i % 2]) : "f"(factor));
     }
-    shared.empty_barriers[stage].arrive_as_warp();
   }
-  gains[0] = units[0].value(), gains[1] = units[1].value();
-#pragma unroll
-  for (int i = COLUMNS / 2; i < 64; ++i) sums.at[i] = 0;  // So the loop has their registers.
-}
+  __device__ void widen(unsigned (*left)[4], int half, const Uint4& words, int word) const {
+    magnitudes[half].widen(left[0][half], left[0][half + 2], words.pair[word]);
+  }
+  __device__ float gain(int half) const { return units[half].value(); }
+};
 #else
-template <int COLUMNS>
-__device__ void multiply(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, float (&gains)[2]) {
-  gains[0] = gains[1] = SUM_GAIN;
-  constexpr int WORDS = COLUMNS > 64 ? 2 : 4;  // Widened before a wait. Each takes 8 registers.
-  const int row = first_row_of_lane(), block = threadIdx.x % 4;
-#pragma unroll 1
-  for (int step = 0; step < STEPS; ++step, pipeline.advance()) {
-    const int stage = pipeline.stage;
-    const unsigned inputs = smem_descriptor((const char*)shared.inputs[stage]);
-    shared.full_barriers[stage].wait(pipeline.parity);
-#pragma unroll
-    for (int chunk = 0; chunk < (ABLATE == 2 ? 0 : CHUNKS); ++chunk) {
-      Uint4 words[2];
-      unsigned scales[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        words[half] = shared.weights[stage][row + half * SECOND_ROW][chunk][block];
-        scales[half] = widen_scale(pipeline.scales(shared, row + half * SECOND_ROW)[chunk][block]);
-      }
-#pragma unroll 1  // Or the compiler widens ahead, runs out of registers, and waits after each wgmma.
-      for (int first = 0; first < 4; first += WORDS) {
-        unsigned left[2 * WORDS][4];
-#pragma unroll
-        for (int i = 0; i < 2 * WORDS; ++i)
-          widen(left[i / 2 * 2], left[i / 2 * 2 + 1], i % 2, words[i % 2].pair[i / 2], scales[i % 2]);
-        if constexpr (COLUMNS <= MMA_COLUMNS) {
-          const int lane = threadIdx.x % 32;
-#pragma unroll
-          for (int i = 0; i < WORDS; ++i)
-#pragma unroll
-            for (int eight = 0; eight < COLUMNS / 8; ++eight) {
-              unsigned right[4];
-              ldmatrix_x4(right, &shared.inputs[stage][2 * chunk + i / 2][8 * eight + lane % 8][(i % 2 * 4 + lane / 8) ^ lane % 8]);
-              mma_m16n8k16((float(&)[4])sums.at[4 * eight], left[2 * i], right[0], right[1]);
-              mma_m16n8k16((float(&)[4])sums.at[4 * eight], left[2 * i + 1], right[2], right[3]);
-            }
-          continue;
-        }
-#pragma unroll
-        for (int i = 0; i < 2 * WORDS; ++i)
-          asm volatile("" : "+r"(left[i][0]), "+r"(left[i][1]), "+r"(left[i][2]), "+r"(left[i][3]));
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < 2 * WORDS; ++i) {
-          const int panel = 2 * chunk + first / 2 + i / 4;
-          wgmma_from_registers<COLUMNS>(sums, left[i], inputs + panel * TOKENS * 8 + i % 4 * 2);
-        }
-        wgmma_commit();
-#pragma unroll
-        for (int i = 0; i < 4; ++i) words[i / 2].pair[i % 2] = words[i / 2].pair[i % 2 + 2];
-        wgmma_wait<0>();
-      }
-    }
-    shared.empty_barriers[stage].arrive_as_warp();
+struct Widener {
+  unsigned factors[2];
+
+  template <int COLUMNS>
+  __device__ void set_scales(const int (&scales)[2], Accumulator&) {
+    factors[0] = widen_scale(scales[0]), factors[1] = widen_scale(scales[1]);
   }
-#pragma unroll
-  for (int i = COLUMNS / 2; i < 64; ++i) sums.at[i] = 0;  // So the loop has their registers.
-}
+  __device__ void widen(unsigned (*left)[4], int half, const Uint4& words, int word) const {
+    ::widen(left[0], left[1], half, words.pair[word], factors[half]);
+  }
+  __device__ float gain(int) const { return SUM_GAIN; }
+};
 #endif
 
+// The tensor cores give the same bits by either instruction, and for so few columns mma.sync is the faster.
+template <int COLUMNS>
+__device__ void multiply_by_warps(Accumulator& sums, const Widener& widener, const Uint4 (&words)[2],
+                                  const Uint4 (*panels)[TOKENS][8]) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    unsigned left[2][4], right[4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) widener.widen(left, half, words[half], word);
+#pragma unroll
+    for (int first = 0; first < COLUMNS; first += 8) {
+      ldmatrix_x4(right, &panels[word / 2][first + lane % 8][(word % 2 * 4 + lane / 8) ^ lane % 8]);
+      mma_m16n8k16((float(&)[4])sums.at[first / 2], left[0], right[0], right[1]);
+      mma_m16n8k16((float(&)[4])sums.at[first / 2], left[1], right[2], right[3]);
+    }
+  }
+}
+
+template <int COLUMNS>
+__device__ void multiply_by_warpgroups(Accumulator& sums, const Widener& widener, Uint4 (&words)[2], unsigned inputs) {
+#pragma unroll 1  // Or the compiler widens ahead, runs out of registers, and waits after each wgmma.
+  for (int panel = 0; panel < INPUT_BYTES; ++panel) {
+    unsigned left[4][4];
+#pragma unroll
+    for (int i = 0; i < 8 / INPUT_BYTES; ++i) widener.widen(left + i / 2 * INPUT_BYTES, i % 2, words[i % 2], i / 2);
+#pragma unroll
+    for (auto& operand : left) asm volatile("" : "+r"(operand[0]), "+r"(operand[1]), "+r"(operand[2]), "+r"(operand[3]));
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) wgmma_from_registers<COLUMNS>(sums, left[i], inputs + panel * TOKENS * 8 + 2 * i);
+    wgmma_commit();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i / 2].pair[i % 2] = words[i / 2].pair[i % 2 + 2];
+    wgmma_wait<0>();
+  }
+}
+
+template <int COLUMNS>
+__device__ void multiply(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, Widener& widener) {
+  const int first_row = first_row_of_lane(), block = threadIdx.x % 4;
+#pragma unroll 1
+  for (int step = 0; step < STEPS; ++step, pipeline.advance()) {
+    const int stage = pipeline.stage;
+    const unsigned inputs = smem_descriptor((const char*)shared.inputs[stage]);
+    shared.full_barriers[stage].wait(pipeline.parity);
+#pragma unroll(COLUMNS > 64 ? 1 : CHUNKS)
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      Uint4 words[2];
+      int scales[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = first_row + half * SECOND_ROW;
+        words[half] = shared.weights[stage][row][(4 * chunk + block) ^ (CHUNKS == 2 ? row % 8 : 0)];
+        scales[half] = pipeline.scales(shared, row)[chunk][block];
+      }
+      widener.set_scales<COLUMNS>(scales, sums);
+      if constexpr (!IS_SCALED && COLUMNS <= 16)
+        multiply_by_warps<COLUMNS>(sums, widener, words, shared.inputs[stage] + chunk * INPUT_BYTES);
+      else
+        multiply_by_warpgroups<COLUMNS>(sums, widener, words, inputs + chunk * INPUT_BYTES * TOKENS * 8);
+    }
+    shared.empty_barriers[stage].arrive_as_warp();
+  }
+#pragma unroll
+  for (int i = COLUMNS / 2; i < 64; ++i) sums.at[i] = 0;  // So the loop has their registers.
+}
+
 template <int COLUMNS = 8>
-__device__ void multiply_rows(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, float (&gains)[2], int rows) {
+__device__ void multiply_rows(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, Widener& widener, int rows) {
   if constexpr (COLUMNS < TOKENS)
-    if (rows > COLUMNS) return multiply_rows<COLUMNS + 8>(shared, pipeline, sums, gains, rows);
-  multiply<COLUMNS>(shared, pipeline, sums, gains);
+    if (rows > COLUMNS) return multiply_rows<COLUMNS + 8>(shared, pipeline, sums, widener, rows);
+  multiply<COLUMNS>(shared, pipeline, sums, widener);
 }
 
 // From two tokens of a quad's row, to two rows for the quad's token.
@@ -359,12 +346,13 @@ __device__ void consume(SharedStorage& shared, const Problem& problem) {
     const int rows = uniform(shared.tiles[turn % TILES_AHEAD].rows);
     if (rows == 0) break;
     Accumulator sums = {};
-    float gains[2];
-    multiply_rows(shared, pipeline, sums, gains, rows);
+    Widener widener;
+    multiply_rows(shared, pipeline, sums, widener, rows);
     sums.pin();
+    const float gains[2] = {widener.gain(0), widener.gain(1)};
     const Tile& tile = shared.tiles[turn % TILES_AHEAD];
-    if (ABLATE != 5 || problem.limit == 77) store(sums, gains, shared.input_scales[turn % INPUT_SCALE_STAGES], problem, tile);
-    if (!IS_DOWN && OVERLAPS) announce_rows(problem.schedule->groups[tile.group]);
+    store(sums, gains, shared.input_scales[turn % INPUT_SCALE_STAGES], problem, tile);
+    if (!IS_DOWN && OVERLAPS) problem.schedule->groups[tile.group].announce(1);
   }
   if (IS_DOWN && OVERLAPS) pdl_wait_then_release();
 }

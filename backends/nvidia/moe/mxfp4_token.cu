@@ -4,9 +4,45 @@
 // A warp streams its strip through a ring of its own. In the first launch a strip is 8 rows of the gate and 8 of up.
 // In the second the block also adds the experts' results.
 //
-// Defined by the caller: IS_DOWN, N (the result's columns), K, TOP_K, STRIPS, STAGES and SHARED_BYTES.
+// Defined by the caller: IS_DOWN, N (the result's columns), K, TOP_K, STRIPS, STAGES, SHARED_BYTES, IS_TILED,
+// PREFETCHED_QUARTERS, and ROUNDS if the activations may be rounded.
 
-#include "mxfp4.cuh"
+#include "mxfp4_int8.cuh"
+
+struct PairedChunk {
+  Uint4 words[4][4];  // By word and then by block, as they are read.
+
+  __device__ void store(const Uint4& values, int word, bool is_wanted) {
+    if (is_wanted) words[word % 4][word / 4] = paired(values);
+  }
+};
+
+// Only the MMA's first column gets the token, so only the first lane of a quad gets its rows' sums.
+struct WidenedSums {
+  float sums[4] = {};
+  Uint4 columns[4] = {};
+
+  __device__ void add(const PairedChunk& inputs, const Uint4 (&words)[2], const unsigned (&scales)[2]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (threadIdx.x % 32 < 4) columns[i] = inputs.words[i][threadIdx.x % 4];
+      unsigned first[4], second[4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) widen(first, second, half, words[half].pair[i], widen_scale(scales[half]));
+      mma_m16n8k16(sums, first, columns[i].pair[0], columns[i].pair[1]);
+      mma_m16n8k16(sums, second, columns[i].pair[2], columns[i].pair[3]);
+    }
+  }
+  __device__ float total(int half) const { return sums[2 * half] * SUM_GAIN; }
+};
+
+#if ROUNDS
+typedef RoundedChunk InputChunk;
+typedef IntegerSums Sums;
+#else
+typedef PairedChunk InputChunk;
+typedef WidenedSums Sums;
+#endif
 
 constexpr int WARPS = STRIPS * TOP_K, THREADS = 32 * WARPS, STRIP_COLUMNS = IS_DOWN ? 16 : 8;
 constexpr int BLOCKS_PER_TOKEN = (N / STRIP_COLUMNS + STRIPS - 1) / STRIPS;
@@ -17,7 +53,7 @@ constexpr int SCALES_A_COPY = K % 512 ? 4 : 16, COPIES_A_ROW = K / 32 / SCALES_A
 
 struct SharedStorage {
   Uint4 rings[WARPS][STAGES][16][8];
-  Uint4 inputs[INPUT_VECTORS];
+  InputChunk inputs[INPUT_VECTORS / 16];
   unsigned char scales[WARPS][16][(COPIES_A_ROW | 1) * SCALES_A_COPY];  // Padded, so that rows lie in different banks.
   Mbarrier full_barriers[WARPS][STAGES];
   float results[STRIPS][TOP_K][16], weights[TOP_K];
@@ -46,13 +82,13 @@ struct Strip {
   __device__ bool has_work() const { return expert >= 0 && first_column < N; }
 
   __device__ void load(int stage, int step) {
-    if (ABLATE == 1 || !elect_one()) return;
+    if (!elect_one()) return;
     Mbarrier& full_barrier = shared.full_barriers[warp][stage];
     full_barrier.arrive_expect_tx(sizeof(shared.rings[0][0]));
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      tma_load_once(shared.rings[warp][stage][8 * half], weights, step * STEP_BYTES, first_column + half * SECOND_HALF,
-                    expert, full_barrier);
+      tma_load_weights<K, IS_TILED>(shared.rings[warp][stage][8 * half], weights, step * STEP_BYTES,
+                                    first_column + half * SECOND_HALF, expert, EVICT_FIRST, full_barrier);
   }
 
   __device__ void start(const void* ids, bool has_wide_ids, int experts, const unsigned char* scales) {
@@ -69,43 +105,33 @@ struct Strip {
     for (int step = 1; step < STAGES; ++step) load(step, step);
   }
 
-  // Only the MMA's first column gets the token. The first lane of a quad then holds its two rows' sums, at 0 and 2.
-  __device__ void multiply_chunk(float (&sums)[4], const Uint4* inputs, int stage, int step, int chunk) {
-    const int row = row_of_quad(), block = threadIdx.x % 4, index = 2 * step + chunk;
-    Uint4 words[2];
-    unsigned scales[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      words[half] = shared.rings[warp][stage][8 * half + row][(4 * chunk + block) ^ row];
-      scales[half] = widen_scale(shared.scales[warp][8 * half + row][index * CHUNK_SCALES + block]);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Uint4& input = held[i];
-      if (BROADCASTS || threadIdx.x % 32 < 4) input = inputs[(index * 4 + i) * 4 + block];
-      unsigned first[4], second[4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) widen(first, second, half, words[half].pair[i], scales[half]);
-      mma_m16n8k16(sums, first, input.pair[0], input.pair[1]);
-      mma_m16n8k16(sums, second, input.pair[2], input.pair[3]);
-    }
-  }
-  Uint4 held[4] = {};
-
   template <typename Then>
-  __device__ void multiply(float (&sums)[4], const Uint4* inputs, Then after_last_load) {
+  __device__ Sums multiply(const InputChunk* inputs, Then before_last_step) {
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncwarp();
+    const int row = row_of_quad(), block = threadIdx.x % 4;
+    Sums sums;
     PipelineState<STAGES> pipeline;
 #pragma unroll 1
     for (int step = 0; step < STEPS; ++step, pipeline.advance()) {
-      if (step == min(STEPS - STAGES + LAG, STEPS - 1)) after_last_load();
-      if (ABLATE != 1) shared.full_barriers[warp][pipeline.stage].wait(pipeline.parity);
-      if (ABLATE != 2) multiply_chunk(sums, inputs, pipeline.stage, step, 0);
-      if (ABLATE != 2 && (ALL_CHUNKS % 2 == 0 || step < STEPS - 1)) multiply_chunk(sums, inputs, pipeline.stage, step, 1);
+      if (step == STEPS - 1) before_last_step();
+      shared.full_barriers[warp][pipeline.stage].wait(pipeline.parity);
+#pragma unroll
+      for (int chunk = 0; chunk < 2; ++chunk) {
+        if (ALL_CHUNKS % 2 && 2 * step + chunk == ALL_CHUNKS) break;
+        Uint4 words[2];
+        unsigned scales[2];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          words[half] = shared.rings[warp][pipeline.stage][8 * half + row][(4 * chunk + block) ^ row];
+          scales[half] = shared.scales[warp][8 * half + row][(2 * step + chunk) * CHUNK_SCALES + block];
+        }
+        sums.add(inputs[2 * step + chunk], words, scales);
+      }
       __syncwarp();
       if (step + STAGES < STEPS) load(pipeline.stage, step + STAGES);
     }
+    return sums;
   }
 };
 
@@ -117,12 +143,12 @@ struct Inputs {
 #pragma unroll
     for (int i = 0; i < EACH; ++i) vectors[i] = ((const Uint4*)from)[min(threadIdx.x + i * THREADS, INPUT_VECTORS - 1)];
   }
-  // Within a chunk by word and then by lane, as they are read.
-  __device__ void store(Uint4* to) {
+  __device__ void store(InputChunk* to) {
 #pragma unroll
-    for (int i = 0; i < EACH; ++i)
-      if (const int at = threadIdx.x + i * THREADS; at < INPUT_VECTORS)
-        to[at / 16 * 16 + at % 4 * 4 + at / 4 % 4] = paired(vectors[i]);
+    for (int i = 0; i < EACH; ++i) {
+      const unsigned at = threadIdx.x + i * THREADS;
+      to[at / 16].store(vectors[i], at % 16, at < INPUT_VECTORS);
+    }
   }
 };
 
@@ -145,17 +171,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __syncthreads();
   if (!strip.has_work()) return;
 
-  float sums[4] = {};
-  strip.multiply(sums, strip.shared.inputs, [&] {
+  const Sums sums = strip.multiply(strip.shared.inputs, [&] {
     // Memory stays busy with w2 while this launch ends and the next starts. Each warp fetches an equal part.
     const long long first_value = ((long long)strip.expert * N + strip.first_column) * K;
-    if (PREFETCHES && elect_one()) {
+    if (PREFETCHED_QUARTERS && elect_one()) {
       prefetch_bytes(w2_scale + first_value / 32, 8 * K / 32);
-      prefetch_bytes(w2 + first_value / 2, 8 * K / 2 * PREFETCHES / 4);
+      prefetch_bytes(w2 + first_value / 2, 8 * K / 2 * PREFETCHED_QUARTERS / 4);
     }
   });
-  if (threadIdx.x % 4 == 0)
-    hidden[(long long)strip.pair() * N + strip.first_column + row_of_quad()] = pack(swiglu(sums[0] * SUM_GAIN, sums[2] * SUM_GAIN, limit), 0);
+  const float result = swiglu(sums.total(0), sums.total(1), limit);
+  if (threadIdx.x % 4 == 0) hidden[(long long)strip.pair() * N + strip.first_column + row_of_quad()] = pack(result, 0);
 }
 #else
 // The launch before this one releases it only after its own wait, so all but `hidden` may be read at once.
@@ -179,10 +204,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   inputs.store(shared.inputs);
   __syncthreads();
 
-  float sums[4] = {};
-  if (strip.has_work()) strip.multiply(sums, shared.inputs + strip.slot * (K / 8), [] {});
+  const Sums sums = strip.has_work() ? strip.multiply(shared.inputs + strip.slot * ALL_CHUNKS, [] {}) : Sums();
   auto& results = shared.results[strip.warp / TOP_K];
-  if (const unsigned rounded = pack(sums[0] * SUM_GAIN, sums[2] * SUM_GAIN); lane % 4 == 0)  // As after a sort.
+  if (const unsigned rounded = pack(sums.total(0), sums.total(1)); lane % 4 == 0)  // As after a sort.
     results[strip.slot][row_of_quad()] = low(rounded), results[strip.slot][row_of_quad() + 8] = high(rounded);
   __syncthreads();
   if (!writes) return;
