@@ -85,6 +85,7 @@ output_projection = define_op(
     samples=[
         _SMALL,
         _SMALL | QUANTISING,
+        _SMALL | AS_SERVED | {"M": 1, "N": 256},
         {"M": 6, **AS_SERVED},
         {"M": 1100, "heads": 32, "G": 4, **QUANTISING},
     ],

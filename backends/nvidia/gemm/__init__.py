@@ -32,12 +32,16 @@ def _thin_bf16_takes(platform: hal.Platform, a: Tensor, b: Tensor, **_: Any) -> 
     )
 
 
+def is_thin(a: Tensor, b: Tensor) -> bool:
+    """Whether thin_bf16.cu leads."""
+    rows, K = a.shape
+    has_few_rows = rows <= (_THIN_ROWS_OF_SMALL_RESULT if rows * len(b) <= _SMALL_RESULT else _THIN_ROWS)
+    return has_few_rows and _THIN_MIN_K <= K <= _THIN_MAX_K and K % 8 == 0 and has_aligned_rows(b, 1)
+
+
 def _thin_bf16_priority(platform: hal.Platform, a: Tensor, b: Tensor, **_: Any) -> int:
     """It must not lead at 16 rows. There "batch" picks one kernel for all, and this one is slow in a prefill."""
-    rows, K = a.shape
-    is_thin = rows <= (_THIN_ROWS_OF_SMALL_RESULT if rows * len(b) <= _SMALL_RESULT else _THIN_ROWS)
-    is_suited = _THIN_MIN_K <= K <= _THIN_MAX_K and K % 8 == 0 and has_aligned_rows(b, 1)
-    return CUDA_PRIORITY if is_thin and is_suited else 40
+    return CUDA_PRIORITY if is_thin(a, b) else 40
 
 
 def _cluster_bf16_takes(platform: hal.Platform, a: Tensor, b: Tensor, **_: Any) -> str | None:

@@ -2,10 +2,14 @@
 // Every rounding is spelt out, so that all kernels which include this get the same bits.
 //
 // Defined by the caller: K, IS_FP16, GAIN_BITS (0 without a norm) and IS_GAIN_FP16, IS_GATED,
-// ROTARY (0 without a rotation), HEAD_DIM and POSITION_BITS.
+// ROTARY (0 without a rotation), HEAD_DIM and POSITION_BITS. With IS_CONTIGUOUS, a lane's 16 values lie together.
 
 #pragma once
 #include "softmax.cuh"
+
+#ifndef IS_CONTIGUOUS
+#define IS_CONTIGUOUS 0
+#endif
 
 constexpr int GROUP = 128, TEAM = 8, ALL_STEPS = K / GROUP;
 constexpr float LARGEST_FP8 = 448.f, LEAST_AMAX = 1e-30f;
@@ -39,10 +43,14 @@ __device__ inline unsigned as_fp8(const float* four, float factor) {
   return bytes;
 }
 
-// A lane has 8 values in each half of its group.
+// A lane has twice 8 values.
 struct Loaded {
-  Uint4 values[2], up[IS_GATED ? 2 : 1];
-  long long position;
+  Uint4 values[2], up[IS_GATED ? 2 : 1], gains[2][GAIN_BITS == 32 ? 2 : 1];
+  int position;
+};
+
+struct Angles {
+  Float4 cos[2], sin[2];
 };
 
 struct Quantised {
@@ -58,35 +66,53 @@ struct Activations {
   float number;  // The norm's eps, or SwiGLU's limit.
   int last_position;
 
-  static __device__ int column(int step, int half) { return step * GROUP + half * GROUP / 2 + threadIdx.x % TEAM * 8; }
+  static __device__ int column(int step, int half) {
+    const int lane = threadIdx.x % TEAM;
+    return step * GROUP + (IS_CONTIGUOUS ? lane * 16 + half * 8 : half * GROUP / 2 + lane * 8);
+  }
+  static __device__ int rotary_channel(int step, int half) {
+    return (unsigned)column(step, half) % HEAD_DIM - (HEAD_DIM - ROTARY);
+  }
+
+  // Past the L1 cache, so that a guess before the PDL wait leaves nothing stale there.
+  __device__ int position(int row) const {
+    if (!ROTARY) return 0;
+    if (POSITION_BITS == 32) return min(max(__ldcg((const int*)positions + row), 0), last_position);
+    return min(max(__ldcg((const long long*)positions + row), 0ll), (long long)last_position);
+  }
+
+  __device__ Angles angles(int position, int step) const {
+    Angles angles;
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      if (const int channel = rotary_channel(step, half); ROTARY && channel >= 0) {
+        const float* first = (const float*)table + (long long)position * ROTARY + channel / 2;
+        angles.cos[half] = *(const Float4*)first, angles.sin[half] = *(const Float4*)(first + ROTARY / 2);
+      }
+    return angles;
+  }
 
   __device__ Loaded load(int row, int step) const {
     Loaded loaded;
-    if (ROTARY) loaded.position = POSITION_BITS == 64 ? ((const long long*)positions)[row] : ((const int*)positions)[row];
+    loaded.position = position(row);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Half* first = x + row * row_stride + column(step, half);
       loaded.values[half] = *(const Uint4*)first;
       if (IS_GATED) loaded.up[half] = *(const Uint4*)(first + K);
+#pragma unroll
+      for (int i = 0; i < GAIN_BITS / 16; ++i)
+        loaded.gains[half][i] = *(const Uint4*)((const char*)table + column(step, half) * (GAIN_BITS / 8) + 16 * i);
     }
     return loaded;
   }
 
-  __device__ void apply_gain(float* values, int first) const {
-    if (GAIN_BITS == 32) {
+  __device__ void apply_gain(float* values, const Uint4* gains) const {
 #pragma unroll
-      for (int i = 0; i < 8; i += 4) {
-        const Float4 gain = *(const Float4*)((const float*)table + first + i);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) values[i + j] = __fmul_rn(values[i + j], gain.at[j]);
-      }
-    } else {
-      const Uint4 pairs = *(const Uint4*)((const Half*)table + first);
-#pragma unroll
-      for (int i = 0; i < 8; i += 2) {
-        const float2 gain = widened<IS_GAIN_FP16>(pairs.pair[i / 2]);
-        values[i] = __fmul_rn(values[i], gain.x), values[i + 1] = __fmul_rn(values[i + 1], gain.y);
-      }
+    for (int i = 0; i < 8; ++i) {
+      const float2 pair = widened<IS_GAIN_FP16>(gains->pair[i / 2]);
+      const float gain = GAIN_BITS == 32 ? __uint_as_float(gains[i / 4].pair[i % 4]) : i % 2 ? pair.y : pair.x;
+      values[i] = __fmul_rn(values[i], gain);
     }
   }
 
@@ -100,11 +126,7 @@ struct Activations {
     }
   }
 
-  __device__ void rotate_back(float* values, int first, long long position) const {
-    const int channel = (unsigned)first % HEAD_DIM - (HEAD_DIM - ROTARY);
-    if (channel < 0) return;
-    const float* angles = (const float*)table + min(max(position, 0ll), (long long)last_position) * ROTARY + channel / 2;
-    const Float4 cos = *(const Float4*)angles, sin = *(const Float4*)(angles + ROTARY / 2);
+  __device__ void rotate_back(float* values, const Float4& cos, const Float4& sin) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float a = values[2 * i], b = values[2 * i + 1];
@@ -113,9 +135,9 @@ struct Activations {
     }
   }
 
-  // The whole warp must call it.
-  __device__ Quantised quantised(const Loaded& loaded, int step) const {
-    float values[16], amax = LEAST_AMAX, squares = 0.f;
+  // A lane's values as the product takes them, but for the norm's factor. Returns the sum of x's squares.
+  __device__ float transform(const Loaded& loaded, const Angles& angles, int step, float (&values)[16]) const {
+    float squares = 0.f;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float* own = values + 8 * half;
@@ -124,10 +146,16 @@ struct Activations {
         const float2 both = widened<IS_FP16>(loaded.values[half].pair[i / 2]);
         own[i] = both.x, own[i + 1] = both.y, squares = fmaf(both.y, both.y, fmaf(both.x, both.x, squares));
       }
-      if (GAIN_BITS) apply_gain(own, column(step, half));
+      if (GAIN_BITS) apply_gain(own, loaded.gains[half]);
       if (IS_GATED) apply_gate(own, loaded.up[half]);
-      if (ROTARY) rotate_back(own, column(step, half), loaded.position);
+      if (ROTARY && rotary_channel(step, half) >= 0) rotate_back(own, angles.cos[half], angles.sin[half]);
     }
+    return squares;
+  }
+
+  // The whole warp must call it.
+  __device__ Quantised quantised(const Loaded& loaded, int step) const {
+    float values[16], amax = LEAST_AMAX, squares = transform(loaded, angles(loaded.position, step), step, values);
     if (GAIN_BITS || IS_GATED || ROTARY) {
 #pragma unroll
       for (int i = 0; i < 16; i += 2) amax = fmaxf(amax, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));

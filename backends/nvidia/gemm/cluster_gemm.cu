@@ -8,7 +8,8 @@
 // With GROUPS, a row of `a` has so many stretches of K, and each has its share of the N columns.
 //
 // Defined by the caller: N, K_BYTES, GROUPS, IS_SCALED (fp8 with block scales, else bf16 with an fp32 result),
-// IS_A_E8M0, IS_B_E8M0, IS_FP16, ROWS, COLUMNS, SPLITS, SEGMENTS, IS_PAIRED, STAGES, PREFETCHED and SHARED_BYTES.
+// IS_A_E8M0, IS_B_E8M0, IS_FP16, ROWS, COLUMNS, SPLITS, SEGMENTS, IS_PAIRED, STAGES, PREFETCHED and SHARED_BYTES;
+// IS_CONSTANT, if `b` may be read before the PDL wait.
 
 #define SWAPS (ROWS < 64)
 #define WGMMA_N (SWAPS ? ROWS : COLUMNS)
@@ -22,6 +23,7 @@ constexpr int CONSUMERS = 2 * (SWAPS ? COLUMNS : ROWS);
 constexpr bool MOVES_REGISTERS = SEGMENTS > 1 && ROWS * COLUMNS > 8192;
 constexpr int THREADS = CONSUMERS + (MOVES_REGISTERS ? 128 : 32);
 constexpr int ALL_STEPS = (K_BYTES + STEP_BYTES - 1) / STEP_BYTES, MOST_STEPS = (ALL_STEPS + SPLITS - 1) / SPLITS;
+constexpr int EARLY_STEPS = IS_CONSTANT ? STAGES : 0;
 constexpr int SLICE = (ROWS + SPLITS - 1) / SPLITS;  // The rows that a block adds up.
 
 #if IS_SCALED
@@ -43,7 +45,7 @@ struct __align__(1024) SharedStorage {
   Mbarrier full_barriers[STAGES], empty_barriers[STAGES], has_received;
 };
 static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
-static_assert(SEGMENTS == 1 || (SPLITS == 1 && ALL_STEPS % SEGMENTS == 0));
+static_assert(SEGMENTS == 1 || (SPLITS == 1 && SEGMENTS <= ALL_STEPS));
 
 struct Share {
   int first_row, rows, first_column, first_step, steps;
@@ -51,15 +53,22 @@ struct Share {
   __device__ int steps_before_group() const { return min(first_column / (N / GROUPS), GROUPS - 1) * ALL_STEPS; }
 };
 
+__device__ void load_b(SharedStorage& shared, const Share& share, const TensorMap& b, int stage, int step) {
+  shared.full_barriers[stage].arrive_expect_tx((COLUMNS + ROWS) * STEP_BYTES);
+  if (SWAPS)
+    tma_load_once(shared.b[stage], b, share.first_step + step, share.first_column, shared.full_barriers[stage]);
+  else
+    tma_load(shared.b[stage], b, share.first_step + step, share.first_column, 0, shared.full_barriers[stage]);
+}
+
 __device__ void produce(SharedStorage& shared, const Share& share, const TensorMap& a, const TensorMap& b) {
   PipelineState<STAGES> pipeline;
 #pragma unroll 1
-  for (int step = share.first_step; step < share.first_step + share.steps; ++step, pipeline.advance()) {
+  for (int step = 0; step < share.steps; ++step, pipeline.advance()) {
     Mbarrier& full_barrier = shared.full_barriers[pipeline.stage];
     shared.empty_barriers[pipeline.stage].wait(pipeline.parity ^ 1);
-    full_barrier.arrive_expect_tx((COLUMNS + ROWS) * STEP_BYTES);
-    tma_load(shared.b[pipeline.stage], b, step, share.first_column, 0, full_barrier);
-    const int a_step = share.steps_before_group() + step;
+    if (step >= EARLY_STEPS) load_b(shared, share, b, pipeline.stage, step);
+    const int a_step = share.steps_before_group() + share.first_step + step;
     if (const int half = blockIdx.x % 2 * (ROWS / 2); IS_PAIRED)
       tma_load_multicast(shared.a[pipeline.stage] + half * STEP_BYTES, a, a_step, share.first_row + half, full_barrier);
     else
@@ -93,7 +102,7 @@ __device__ void consume(SharedStorage& shared, const Share& share) {
   Accumulator accumulators = {}, earlier = {}, products;
   PipelineState<STAGES> pipeline;
 #pragma unroll 1
-  for (int step = 0; step < share.steps; ++step, pipeline.advance()) {
+  for (int step = 0, segment = 1; step < share.steps; ++step, pipeline.advance()) {
     const char *a = shared.a[pipeline.stage], *b = shared.b[pipeline.stage];
     float2 scales[SWAPS ? ROWS / 8 : 1];
 #pragma unroll
@@ -118,9 +127,11 @@ __device__ void consume(SharedStorage& shared, const Share& share) {
       const float2 pair = scales[SWAPS ? i / 4 : 0];
       accumulators.at[i] = fmaf(products.at[i], (SWAPS ? i : i / 2) % 2 ? pair.y : pair.x, accumulators.at[i]);
     }
-    if (SEGMENTS > 1 && (step + 1) % (ALL_STEPS / SEGMENTS) == 0)
+    if (SEGMENTS > 1 && step + 1 == segment * ALL_STEPS / SEGMENTS) {
+      ++segment;
 #pragma unroll
       for (int i = 0; i < WGMMA_N / 2; ++i) earlier.at[i] += accumulators.at[i], accumulators.at[i] = 0.f;
+    }
   }
   if (SEGMENTS > 1) accumulators = earlier;
   sync_consumers();
@@ -184,17 +195,23 @@ extern "C" __global__ void __cluster_dims__(BLOCKS) __launch_bounds__(THREADS, I
                        (split + 1) * ALL_STEPS / SPLITS - first_step};
   a_scale += (long long)first_row * GROUPS * ALL_STEPS + share.steps_before_group() + first_step;
   b_scale += (long long)(min(first_column, N - 1) / 128) * ALL_STEPS + first_step;
-  if (threadIdx.x < STAGES) {
-    shared.full_barriers[threadIdx.x].init(1);
-    shared.empty_barriers[threadIdx.x].init(SHARERS * CONSUMERS / 32);
+  if (const int warp = uniform(threadIdx.x / 32); threadIdx.x % 32 == 0 && warp < CONSUMERS / 32) {
+#pragma unroll
+    for (int first = 0; first < STAGES; first += CONSUMERS / 32)  // A warp's lanes would take turns.
+      if (const int stage = first + warp; stage < STAGES)
+        shared.full_barriers[stage].init(1), shared.empty_barriers[stage].init(SHARERS * CONSUMERS / 32);
   } else if (threadIdx.x == CONSUMERS) {
     shared.has_received.init(1);
     prefetch_tensor_map(a), prefetch_tensor_map(b);
-    if (IS_SCALED) prefetch_l2(b_scale);
+    if (IS_SCALED) prefetch_l2(b_scale), prefetch_l2(b_scale + share.steps - 1);
   }
-  if (first_row == 0 && threadIdx.x < min(PREFETCHED, share.steps)) tma_prefetch_l2(b, first_step + threadIdx.x, first_column);
+  if (!IS_CONSTANT && first_row == 0 && threadIdx.x < min(PREFETCHED, share.steps))
+    tma_prefetch_l2(b, first_step + threadIdx.x, first_column);
   __syncthreads();
   cluster_arrive_relaxed();
+  if (threadIdx.x == CONSUMERS)
+    for (int step = 0; step < min(EARLY_STEPS, share.steps); ++step) load_b(shared, share, b, step, step);
+  __syncwarp();
   pdl_wait_then_release();
   if (uniform(threadIdx.x) >= CONSUMERS) {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
+from backends.nvidia.gemm import is_thin, thin_bf16
 from backends.nvidia.gemm.widen_scales import widener
 from backends.nvidia.moe import grouped_gemm
 from backends.nvidia.runtime import nvrtc
@@ -16,7 +17,7 @@ WHOLE_SM, HALF_AN_SM = 227 * 1024, 113 * 1024
 MOST_STEPS = 128
 """In one split, since a block holds all its scales."""
 _PREFETCHED_BYTES = 4 * 2**20
-_DECODE_ROWS = 32
+DECODE_ROWS = 32
 
 
 class Tiling(NamedTuple):
@@ -38,7 +39,8 @@ def _tiling(num_sms: int, rows: int, columns: int, steps: int, may_split: bool) 
         return Tiling(*fitting[0], splits=1)
     # A larger tile with K split in two reads less, which a long K repays.
     shape = fitting[1] if fitting[1:] and steps >= 32 and counts[fitting[0]] > num_sms // 2 else fitting[0]
-    return Tiling(*shape, splits=clamp(min(nvrtc.blocks_per_cluster(counts[shape], num_sms), steps // 4), 1, 6))
+    most = 8 if 16 * counts[shape] <= num_sms else 6
+    return Tiling(*shape, splits=clamp(min(nvrtc.blocks_per_cluster(counts[shape], num_sms), steps // 4), 1, most))
 
 
 def _chosen(target: Target, rows: int, columns: int, steps: int, parts: int | None) -> Tiling:
@@ -58,6 +60,9 @@ def _launcher(target: Target, a: Tensor, b: Tensor, tiling: Tiling, segments: in
     fixed_bytes = 512 + 4 * (steps if is_scaled else 1) * (height + 2) + 4 * received_rows * (width + 8)
     # With half an SM, the next launch's blocks are already waiting when these end.
     room = HALF_AN_SM if fixed_bytes + min(steps, 4) * stage_bytes <= HALF_AN_SM else WHOLE_SM
+    is_one_wave = height <= DECODE_ROWS and cdiv(columns, width) * splits <= target.platform.num_sms
+    if formats.get("IS_CONSTANT") and is_one_wave and steps * stage_bytes > WHOLE_SM:
+        room = WHOLE_SM  # Memory works during the wait for as long as the ring has room.
     stages = clamp(min(steps, (room - fixed_bytes) // stage_bytes), 3, 16)
     shared = cdiv(fixed_bytes + stages * stage_bytes, 1024) * 1024
     sharers, segments = 2 if height == 128 and splits == 1 else 1, segments if splits == 1 else 1
@@ -69,7 +74,7 @@ def _launcher(target: Target, a: Tensor, b: Tensor, tiling: Tiling, segments: in
         K_BYTES=K * b.itemsize,
         GROUPS=a.shape[1] // K,
         IS_SCALED=is_scaled,
-        **dict.fromkeys(("IS_A_E8M0", "IS_B_E8M0", "IS_FP16"), False) | formats,
+        **dict.fromkeys(("IS_A_E8M0", "IS_B_E8M0", "IS_FP16", "IS_CONSTANT"), False) | formats,
         ROWS=height,
         COLUMNS=width,
         SPLITS=splits,
@@ -90,6 +95,17 @@ def _launcher(target: Target, a: Tensor, b: Tensor, tiling: Tiling, segments: in
     return run
 
 
+def _fp8_tiling(target: Target, rows: int, b: Tensor, parts: int) -> Tiling:
+    return _chosen(target, rows, len(b), cdiv(b.shape[1], 128), parts if target.invariant else None)
+
+
+def is_for_grouped_gemm(target: Target, rows: int, b: Tensor, parts: int) -> bool:
+    """That kernel sums in one part, and needs a launch before it to widen e8m0 scales."""
+    tiling = _fp8_tiling(target, rows, b, parts)
+    is_too_large = tiling.columns > 128 or cdiv(b.shape[1], 128) > MOST_STEPS * tiling.splits
+    return is_too_large and (parts == 1 or not target.invariant)
+
+
 def fp8_launcher(
     target: Target,
     a: Tensor,
@@ -99,25 +115,24 @@ def fp8_launcher(
     *,
     out_dtype: torch.dtype,
     parts: int = 1,
+    is_constant: bool = False,
     **_: Any,
 ) -> Run:
-    """If the target is invariant, a sum has so many equal `parts` whatever the rows."""
-    steps = cdiv(b.shape[1], 128)
-    tiling, segments = _chosen(target, len(a), len(b), steps, parts if target.invariant else None), 1
-    if target.invariant:
-        segments = parts
-    if segments == 1 and (tiling.columns > 128 or steps > MOST_STEPS * tiling.splits):
+    """If the target is invariant, a sum has so many `parts` whatever the rows. A constant `b` is read early."""
+    if is_for_grouped_gemm(target, len(a), b, parts):
         run = grouped_gemm.launcher(target, a, b[None], None, out_dtype=out_dtype)
         wide_a, wide_b = widener(target, a_scale), widener(target, b_scale)
         return lambda a, a_scale, b, b_scale, out: run(a, b, None, wide_a(a_scale), wide_b(b_scale), out)
     formats = {"IS_A_E8M0": a_scale.dtype == E8M0, "IS_B_E8M0": b_scale.dtype == E8M0}
-    return _launcher(target, a, b, tiling, segments, **formats, IS_FP16=out_dtype == torch.float16)
+    formats |= {"IS_FP16": out_dtype == torch.float16, "IS_CONSTANT": is_constant}
+    return _launcher(target, a, b, _fp8_tiling(target, len(a), b, parts), parts if target.invariant else 1, **formats)
 
 
 def bf16_launcher(target: Target, a: Tensor, b: Tensor, **_: Any) -> Run:
     steps, parts = cdiv(b.shape[1], 64), None
     if target.invariant:
-        most = _tiling(target.platform.num_sms, _DECODE_ROWS, len(b), steps, may_split=True).splits
-        parts = next(count for count in (8, 6, 4, 3, 2, 1) if count <= 2 * most - 1 and steps % count == 0)
+        parts = _tiling(target.platform.num_sms, DECODE_ROWS, len(b), steps, may_split=True).splits
+        if is_thin(a, b):
+            return thin_bf16.launcher(target, a, b, parts=parts)
     run = _launcher(target, a, b, _chosen(target, len(a), len(b), steps, parts), parts or 1)
     return lambda a, b, out: run(a, None, b, None, out)

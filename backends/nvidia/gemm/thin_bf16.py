@@ -13,7 +13,8 @@ _MAX_PREFETCH_BYTES = 4 * 2**20
 """About what HBM delivers between two launches. More measured slower by graph replay on an H200."""
 
 
-def launcher(target: Target, a: Tensor, b: Tensor, **_: Any) -> Run:
+def launcher(target: Target, a: Tensor, b: Tensor, *, parts: int = 0, **_: Any) -> Run:
+    """With `parts`, the bits are those of cluster_gemm.cu with so many splits."""
     (M, K), N, num_sms = a.shape, len(b), target.platform.num_sms
     columns = min(N, 2 if num_sms >= N else 4)
     column_tiles = cdiv(N, columns)
@@ -29,6 +30,7 @@ def launcher(target: Target, a: Tensor, b: Tensor, **_: Any) -> Run:
         IS_ALIGNED=is_aligned,
         ROWS=max_rows,
         COLUMNS=columns,
+        PARTS=parts,
         PREFETCH_BYTES=min(2 * K, _MAX_PREFETCH_BYTES // N // 512 * 512) if is_aligned else 0,
     )
     scalars = *b.stride(), M, N, row_tiles, cdiv(M, row_tiles)

@@ -108,9 +108,8 @@ class Tiling(NamedTuple):
 
 def _tiling(target: Target, problem: Linear) -> Tiling:
     (groups, N, K), rows, platform = problem.weight.shape, ceil_pow2(len(problem.x)), target.platform
-    # For few rows it pays only where the input has a launch anyway.
-    is_worth_it = rows > _DECODE_ROWS or target.invariant or problem.has_prologue
-    quantises = problem.fp8_activations and is_worth_it and fp8.mma_type(platform, problem.weight.dtype) is not None
+    # Its launch costs less than widening the weights, even for one row.
+    quantises = problem.fp8_activations and fp8.mma_type(platform, problem.weight.dtype) is not None
     wanted = 2 * platform.num_sms // (groups * cdiv(N, 64) * (1 if target.invariant else cdiv(rows, 64)))
     splits, stages = clamp(min(wanted, K // 512), 1, 16), 5 if target.has_large_smem else 2
     if problem.x.dtype == torch.float32 and not quantises:

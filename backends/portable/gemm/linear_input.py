@@ -1,7 +1,6 @@
 """The first launch of a linear layer: its input normed, gated or rotated back, and perhaps quantised."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import triton
@@ -116,12 +115,6 @@ def hal_linear_fp8_input(
         widen_scales(weight_scales, wide_scales, WEIGHT_BLOCKS)
 
 
-class Tiling(NamedTuple):
-    input_values: int = 4096
-    input_block: int = 1024
-    input_warps: int = 4
-
-
 Prepare = Callable[[Tensor, Tensor | None, Tensor | None, Tensor], tuple[Tensor, Tensor | None, Tensor]]
 """From x, the table, positions and the weight's scales to the values, their scales and the weight's scales."""
 
@@ -135,12 +128,12 @@ def prepare(
     target: Target, problem: Linear, dtype: torch.dtype, *, for_library: bool = False, power_of_two: bool = False
 ) -> Prepare:
     """For a library, the values' scales lie by columns, and the weight's become fp32."""
-    x, (groups, _, K), tiling = problem.x, problem.weight.shape, getattr(target.lib, "input_tiling", Tiling())
+    x, (groups, _, K) = problem.x, problem.weight.shape
     rows, steps, unit = len(x), groups * blocks(K), unit_of_rows(x, K)
-    block = clamp(ceil_pow2(K), 128, 8192 if problem.is_normed else tiling.input_block)
     # Only a norm has a sum, whose order the tile decides.
     is_few = not problem.is_normed and ceil_pow2(rows) * groups * K <= 2**21
-    block_rows = 1 if is_few else max(tiling.input_values // block, 1)
+    block = clamp(ceil_pow2(K), 128, 8192 if problem.is_normed else 1024 if is_few else 2048)
+    block_rows = 1 if is_few else max((4096 if problem.is_normed else 2048) // block, 1)
     scales_shape = (steps, cdiv(rows, 4) * 4) if for_library else (rows, steps)
     launch = Launch(
         hal_linear_fp8_input,
@@ -163,7 +156,7 @@ def prepare(
         WEIGHT_BLOCKS=problem.scale.numel(),
         ROWS=block_rows,
         BLOCK=block,
-        num_warps=max(tiling.input_warps, block // 1024),
+        num_warps=max(4, block // 1024),
     )
     new_values, new_scales = (
         allocator(x.device, dtype, rows, groups * K),

@@ -110,7 +110,7 @@ def swiglu_launcher(target: Target, x: Tensor, up: Tensor | None, *, limit: floa
     x_rows, up_rows = Rows.of(x, unit_of(gate)), Rows(0) if up is None else Rows.of(up, unit_of(gate))
     limit = None if limit is None else float(limit)
     arguments = x_rows.arguments("x") | up_rows.arguments("up") | {"limit": limit}
-    launch = over_groups(hal_swiglu_quant, target, gate, options, **arguments)
+    launch = over_groups(hal_swiglu_quant, target, gate, options, inputs=2, **arguments)
     if not x_rows.needs_copy and not up_rows.needs_copy:
         return launch
     return lambda x, up, *results: launch(x_rows.readable(x), up_rows.readable(up), *results)

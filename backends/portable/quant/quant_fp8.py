@@ -82,13 +82,15 @@ def group_arguments(
     }
 
 
-def over_groups(kernel: object, target: Target, like: Tensor, options: dict[str, Any], **more: Any) -> Launch:
-    """For a kernel that calls `groups_of_program`."""
+def over_groups(
+    kernel: object, target: Target, like: Tensor, options: dict[str, Any], inputs: int, **more: Any
+) -> Launch:
+    """For a kernel that calls `groups_of_program`, and reads so many `inputs` for each value."""
     arguments = group_arguments(target, like, **options)
     block, count = arguments["BLOCK"], arguments["M"] * cdiv(arguments["K"], arguments["GROUP"])
     # A maximum has no order, so the tiling may follow the batch.
     tiling = target.tiling(
-        Tiling(values=4096 if like.numel() > _FILLS_THE_GPU else 1024, warps=clamp(block // 1024, 4, 16))
+        Tiling(values=4096 // inputs if like.numel() > _FILLS_THE_GPU else 1024, warps=clamp(block // 1024, 4, 16))
     )
     groups = max(tiling.values // block, 1)
     return Launch(kernel, target, cdiv(count, groups), **arguments, **more, GROUPS=groups, num_warps=tiling.warps)
@@ -96,5 +98,5 @@ def over_groups(kernel: object, target: Target, like: Tensor, options: dict[str,
 
 def launcher(target: Target, x: Tensor, **options: Any) -> Run:
     x_rows = Rows.of(x, unit_of(x))
-    launch = over_groups(hal_quant_fp8, target, x, options, **x_rows.arguments("x"))
+    launch = over_groups(hal_quant_fp8, target, x, options, inputs=1, **x_rows.arguments("x"))
     return (lambda x, *results: launch(x_rows.readable(x), *results)) if x_rows.needs_copy else launch
