@@ -163,6 +163,7 @@ fused_moe = define_op(
         _SMALL | _MXFP4 | {"H": 96, "I": 32, "dtype": "float16", "scale_dtype": "float32"},
         {"M": 2100, "E": 300, "H": 512, "I": 256, "k": 8, "ragged": True, "id_dtype": "int64", **_MXFP4},
         _WIDE | _FP8 | _ROUNDED | {"M": 4000, "E": 12, "dtype": "float16", "id_dtype": "int64"},
+        _WIDE | _MXFP4 | {"M": 64},
         {"M": 40, "E": 64, "H": 1024, "I": 512, "share": 0.25, **_MXFP4, **_ROUNDED},
     ],
     batch_dims=("M",),

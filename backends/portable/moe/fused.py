@@ -22,7 +22,6 @@ from backends.portable.moe.product import (
     arguments,
     fp8_product,
     method_for,
-    prefetch,
     product,
     run_of,
     tiling_for,
@@ -87,10 +86,7 @@ def hal_fused_moe_gemm(
     STAGES: tl.constexpr,
     ANY_SCALE: tl.constexpr,
     KNOWS_PAIRS: tl.constexpr,  # Whether they were complete before the launch ahead of this one began.
-    PREFETCHED: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
     PROLOGUE: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ):
     BLOCK_OUT: tl.constexpr = BLOCK_N if limit is None else BLOCK_N // 2
     COLUMN_TILES: tl.constexpr = (OUT_WIDTH + BLOCK_OUT - 1) // BLOCK_OUT
@@ -107,8 +103,6 @@ def hal_fused_moe_gemm(
     tile = tl.program_id(0) // COLUMN_TILES
     expert, pairs, is_pair, has_work = _find_pairs(ids, order, tiles, tile, pair_count, E, BLOCK_M)
     w_rows = w + expert * w_expert_stride + columns.to(tl.int64) * w_row_stride
-    if has_work:
-        prefetch(tl.where(is_column, w_rows, w), PREFETCHED, ROW_BYTES, PREFETCH)
     if KNOWS_PAIRS:
         begin(PROLOGUE)
     if not has_work:
@@ -169,15 +163,13 @@ def _reordering(target: Target, x: Tensor, tiling: Tiling) -> Input:
 def _gemm(
     target: Target, tiling: Tiling, a_dtype: torch.dtype, w: Tensor, tiles: int, out_width: int, **more: Any
 ) -> Launch:
-    block_out, row_bytes = tiling.block_n // (1 if more["limit"] is None else 2), w.shape[2] * w.element_size()
+    block_out = tiling.block_n // (1 if more["limit"] is None else 2)
     return Launch(
         hal_fused_moe_gemm,
         target,
         tiles * cdiv(out_width, block_out),
         E=len(w),
         OUT_WIDTH=out_width,
-        PREFETCHED=min(tiling.prefetched, ceil_pow2(row_bytes)) if w.stride(2) == 1 and row_bytes > 128 else 0,
-        ROW_BYTES=row_bytes,
         MMA_TYPE=fp8.mma_type(target.platform, a_dtype, w.dtype),
         **arguments(target, tiling, a_dtype, w),
         **more,
@@ -195,7 +187,7 @@ def launcher(target: Target, x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor
     quantises = options["fp8_activations"] and _can_multiply_in_fp8(target, w13, w2)
     inner_dtype = torch.bfloat16 if method >= Method.WORDS else x.dtype
     a_dtype, pairs, most_pairs = w13.dtype if quantises else inner_dtype, rows * k, ceil_pow2(rows) * k
-    tiling = target.tiling(tiling_for(target, method, a_dtype, most_pairs / max(experts, 1)))
+    tiling = target.tiling(tiling_for(target, method, a_dtype, most_pairs, experts))
     sort = Sort(target, ids, experts, tile=tiling.block_m) if experts and most_pairs > tiling.block_m else None
     tiles = sort.tile_count if sort else pairs * bool(experts)
 

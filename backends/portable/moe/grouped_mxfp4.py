@@ -70,7 +70,7 @@ def launcher(target: Target, a: Tensor, b: Tensor, *, b_scale: Tensor, out_dtype
     method = method_for(target, b, b_scale, may_use_bf16)
     is_bf16 = method >= Method.WORDS
     a_dtype = torch.bfloat16 if is_bf16 else a.dtype
-    tiling = target.tiling(tiling_for(target, method, a_dtype, ceil_pow2(rows) / max(groups, 1)))
+    tiling = target.tiling(tiling_for(target, method, a_dtype, ceil_pow2(rows), groups))
     programs = most_tiles(rows, groups, tiling.block_m) * cdiv(columns, tiling.block_n)
     sizes = {"M": rows, "G": groups, "BLOCK_G": ceil_pow2(groups + 2)}
     launch = Launch(hal_grouped_gemm_mxfp4, target, programs, **sizes, **arguments(target, tiling, a_dtype, b))

@@ -13,6 +13,7 @@ from backends.common.launch import Target, cdiv, ceil_pow2, clamp
 from backends.portable.moe import mxfp4
 from backends.portable.runtime import fp8
 from backends.portable.runtime.device import bound, dot
+from hal.compat import release_of
 from ops.gemm import E8M0
 from ops.moe import MXFP4, depth_of
 
@@ -29,16 +30,8 @@ class Method(enum.IntEnum):
 
 
 _FP8, _NIBBLES, _PLAIN, _WORDS, _DOT_SCALED = (tl.constexpr(method.value) for method in Method)
-_CACHE_LINE = tl.constexpr(128)
 _ROOM = 1.3  # In a tile, for an expert with more rows than the mean.
-
-
-@triton.jit
-def prefetch(w_rows, BYTES: tl.constexpr, ROW_BYTES: tl.constexpr, PREFETCH: tl.constexpr):
-    """The start of each row, to L2."""
-    if PREFETCH is not None and BYTES > 0:
-        lines = tl.minimum(tl.arange(0, BYTES // _CACHE_LINE) * _CACHE_LINE, ROW_BYTES - 1)
-        PREFETCH(fp8.typed(w_rows, tl.uint8)[:, None] + lines[None, :])
+_PAIRS_THAT_FILL_THE_GPU = 16
 
 
 @triton.jit
@@ -171,8 +164,6 @@ class Tiling(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    prefetched: int = 0
-    """Bytes of each row of the weight."""
     any_scale: bool = True
     """Whether the first pass takes any MXFP4 scale. It is 14% slower, but a second would not fit a large tile."""
 
@@ -187,8 +178,19 @@ def method_for(target: Target, w: Tensor, w_scale: Tensor | None, may_use_bf16: 
     return Method.DOT_SCALED if is_tuned_in_triton else Method.WORDS
 
 
-def tiling_for(target: Target, method: Method, dtype: torch.dtype, mean_rows: float) -> Tiling:
-    """For activations of `dtype`, of which an expert gets `mean_rows`. The figures are from `hal bench fused_moe`.
+def _for_few_words(rows: int, pairs: int) -> Tiling:
+    """On Hopper. The loop is bound by its instruction count, so resident warps matter more than a deep pipeline."""
+    if rows > 8:
+        block_n, block_k = (64, 256) if rows == 16 else (128, 128)
+        return Tiling(Method.WORDS, rows, block_n, block_k, warps=4, stages=3, any_scale=False)
+    if release_of(triton.__version__) >= (3, 8):  # It would take wgmma for four warps.
+        return Tiling(Method.WORDS, rows, block_n=32, block_k=256, warps=2, stages=4, any_scale=False)
+    block_n, stages = (128, 3) if pairs > _PAIRS_THAT_FILL_THE_GPU else (64, 4)
+    return Tiling(Method.WORDS, rows, block_n, block_k=256, warps=4, stages=stages, any_scale=False)
+
+
+def tiling_for(target: Target, method: Method, dtype: torch.dtype, pairs: int, experts: int) -> Tiling:
+    """For `pairs` rows of activations of `dtype`. The figures are from `hal bench fused_moe`.
 
     Under "batch" only wgmma's tiles follow the rows: it sums a row's products alike in all of its shapes.
     """
@@ -197,7 +199,7 @@ def tiling_for(target: Target, method: Method, dtype: torch.dtype, mean_rows: fl
     is_mxfp4, is_nvidia = method >= Method.WORDS, target.platform.vendor == "nvidia"
     # A weight that is widened in registers feeds mma.sync, which Triton takes for 8 rows, faster than wgmma.
     least = 8 if is_nvidia and method != Method.PLAIN and dtype.itemsize > 1 and not target.invariant else 16
-    rows = clamp(ceil_pow2(int(_ROOM * mean_rows)), least, 128)
+    rows = clamp(ceil_pow2(int(_ROOM * pairs / max(experts, 1))), least, 128)
     if target.invariant and target.platform.arch != "sm90":
         rows = 32
     # AMD's compiler would pass a deeper tile of widened weights through shared memory, and fill most of it.
@@ -205,6 +207,8 @@ def tiling_for(target: Target, method: Method, dtype: torch.dtype, mean_rows: fl
     block_k = 64 if method == Method.PLAIN else 256 if is_deep else 128
     if not target.has_large_smem:
         return Tiling(method, min(rows, 64), 64 if rows < 64 else 128, block_k, warps=4, stages=2, any_scale=rows > 32)
+    if rows <= 32 and method == Method.WORDS and is_nvidia:
+        return _for_few_words(rows, pairs)
     if rows <= 32:
         return Tiling(method, rows, block_n=64, block_k=block_k, warps=4, stages=6 if rows == 8 else 4, any_scale=False)
     if dtype.itemsize == 1:
