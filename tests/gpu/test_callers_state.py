@@ -63,9 +63,9 @@ def test_a_kept_flash_mla_schedule_lies_outside_the_graphs_pool(device):
     from backends.nvidia.attention.flash_mla_sparse import _kept
 
     hal.configure(force={"sparse_mla_decode": "nvidia.flash_mla_scheduled"})
-    before = len(_kept)
+    before = set(_kept)
     assert_right_with_reduce_overhead(typical("sparse_mla_decode", device, 43))
-    assert len(_kept) == before + 1
+    assert 43 in {rows for _, rows, *_ in _kept.keys() - before}  # `prepare` may have kept another.
 
 
 def test_deep_gemms_workspace_lies_outside_the_graphs_pool(device):
