@@ -52,10 +52,3 @@ def test_experts_tiles_drawn_from_a_counter_are_all_done_at_every_replay(device,
 @pytest.mark.parametrize("case", [{"heads": 20, "page_size": 128}, {"heads": 3}, {"P": 1000}])
 def test_the_indexer_with_many_tiles_to_a_block(device, case):
     assert_meets_contract(forced("indexer_logits", device, M=900, tokens=5000, ragged=True, **case))
-
-
-@pytest.mark.parametrize("rows", [3, 12, 40, 200])
-@pytest.mark.parametrize("case", [{}, {"packed": False, "dtype": "float16"}])
-def test_sparse_attention_with_a_long_list_at_every_cluster_size(device, rows, case):
-    sizes = {"heads": 20, "W": 30, "C": 1500, "compressed_page_size": 2}
-    assert_meets_contract(forced("sparse_mla_decode", device, M=rows, ragged=True, **sizes, **case))

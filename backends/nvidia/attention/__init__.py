@@ -1,5 +1,6 @@
 """Dense and sparse MLA: our kernels, and where they lead."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,18 +12,18 @@ from backends.common.checks import (
     require,
 )
 from backends.common.flash_mla import CACHES
-from backends.common.launch import ceil_pow2
+from backends.common.launch import cdiv, ceil_pow2
 from backends.nvidia.attention import libraries, prepare_kernels, prepare_libraries  # noqa: F401
 from backends.nvidia.runtime import CUDA_PRIORITY, declare_cuda, declare_with_pdl
 from backends.portable import attention as portable
 from ops.attention.cache import PACKED_D, is_packed
+from ops.attention.sparse import ENCODINGS, LENGTHS, WIDE_SLOTS
 
 _HALVES = torch.bfloat16, torch.float16
 # Up to where ours lead FlashMLA, from `hal bench mla_decode` and `hal bench sparse_mla_decode`.
 _DENSE_QUERY_ROWS_WITH_16_HEADS, _DENSE_QUERY_ROWS_WITH_MORE = 768, 128
-_SPARSE_ROWS_WITH_32_HEADS, _SPARSE_HEADS_TIMES_SLOTS = 256, 64 * 8 * 640
-_UNPACKED_QUERY_ROWS = 2048
-"""Beyond these, our Triton kernel is the faster one over caches that are not packed."""
+_BEHIND_OUR_FLASH_MLA_SCHEDULE = 105
+"""And ahead of FlashMLA on its own schedule."""
 
 
 def _dense_takes(
@@ -37,10 +38,14 @@ def _dense_takes(
 
 
 def _dense_priority(platform: hal.Platform, q: Tensor, *_: Tensor, **__: Any) -> int:
-    """Ours reads the cache again for every 16 query rows, and FlashMLA for every 64."""
+    """It reads the cache again for every 16 query rows; FlashMLA and our wgmma kernel, for every 64."""
     rows = q.shape[1] * q.shape[2]
     most = _DENSE_QUERY_ROWS_WITH_16_HEADS if rows <= 16 else _DENSE_QUERY_ROWS_WITH_MORE
     return CUDA_PRIORITY if len(q) * max(rows, 16) <= most else 95
+
+
+def _dense_wgmma_priority(platform: hal.Platform, q: Tensor, *_: Tensor, **__: Any) -> int:
+    return _BEHIND_OUR_FLASH_MLA_SCHEDULE if q.shape[1] * q.shape[2] > 16 else 90
 
 
 def _sparse_takes(platform: hal.Platform, q: Tensor, *lists: Any, **_: Any) -> str | None:
@@ -52,31 +57,36 @@ def _sparse_takes(platform: hal.Platform, q: Tensor, *lists: Any, **_: Any) -> s
     )
 
 
-def _sparse_priority(platform: hal.Platform, q: Tensor, *lists: Any, **_: Any) -> int:
-    """Ours reads the caches again for every 16 heads. FlashMLA takes 64 at a time, and pads fewer."""
+def _sparse_priority(platform: hal.Platform, q: Tensor, *_: Any, **__: Any) -> int:
+    """It reads the caches again for every 16 heads, which is free only while most of the GPU is idle."""
     rows, heads, _head_dim = q.shape
     # In powers of two, since a warm-up at those must meet the kernel that serves.
-    listed = ceil_pow2(rows) * sum(slots.shape[1] for slots in lists[1::2] if slots is not None)
-    if (
-        heads <= 16
-        or (heads <= 32 and rows <= _SPARSE_ROWS_WITH_32_HEADS)
-        or heads * listed <= _SPARSE_HEADS_TIMES_SLOTS
-    ):
-        return CUDA_PRIORITY
-    return 90 if is_packed(lists[0]) or rows * heads <= _UNPACKED_QUERY_ROWS else 60
+    return CUDA_PRIORITY if heads <= 16 or ceil_pow2(rows) * cdiv(heads, 16) * 16 <= platform.num_sms else 90
 
 
-declare_cuda(
-    "mla_decode", f"{__name__}.dense:launcher", accepts=_dense_takes, priority=_dense_priority, strided={"kv_cache"}
-)
-declare_cuda(
+def _sparse_wgmma_priority(platform: hal.Platform, q: Tensor, window_cache: Tensor, *_: Any, **__: Any) -> int:
+    """FlashMLA unpacks a key once for 128 heads, and this kernel for every 64."""
+    rows, heads, _head_dim = q.shape
+    leads = heads <= 64 or not is_packed(window_cache) or ceil_pow2(rows) * heads <= 1024
+    return CUDA_PRIORITY - 10 if leads else _BEHIND_OUR_FLASH_MLA_SCHEDULE
+
+
+_declare_dense = functools.partial(declare_cuda, "mla_decode", accepts=_dense_takes, strided={"kv_cache"})
+_declare_dense(f"{__name__}.dense:launcher", priority=_dense_priority)
+_declare_dense(f"{__name__}.dense_wgmma:launcher", name="cuda_wgmma", priority=_dense_wgmma_priority)
+_declare_sparse = functools.partial(
+    declare_cuda,
     "sparse_mla_decode",
-    f"{__name__}.sparse:launcher",
     accepts=_sparse_takes,
-    priority=_sparse_priority,
     strided=CACHES,
+    extras=LENGTHS | WIDE_SLOTS | ENCODINGS,
     adapts_to_batch=True,
-    tactics={f"splits{splits}": {"splits": splits} for splits in (1, 2, 4)},
 )
+_declare_sparse(
+    f"{__name__}.sparse:launcher",
+    priority=_sparse_priority,
+    tactics={f"splits{splits}": {"splits": splits, "octets": 2, "round": 2} for splits in (1, 2, 4)},
+)
+_declare_sparse(f"{__name__}.sparse_wgmma:launcher", name="cuda_wgmma", priority=_sparse_wgmma_priority)
 declare_with_pdl(portable.SPARSE, priority=70)
 declare_with_pdl(portable.CACHE_WRITE)

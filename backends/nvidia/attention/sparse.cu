@@ -1,46 +1,33 @@
 // sparse_mla_decode for 512-wide rows on Hopper, in one launch. It is for few rows or few heads.
 //
-// A cluster takes 16 heads of a row, and deals the row's tiles of 32 slots out to its blocks. Each warp owns 64
-// columns, which is one scale's group: it reads them straight into registers, and uses them as keys and as values.
+// A cluster takes 8 or 16 heads of a row, and deals the row's tiles of 16 slots out to its blocks, which attend to a
+// round of tiles at once. Each warp owns 64 columns, which is one scale's group: it reads them straight into
+// registers, and uses them as keys and as values. The heads are the narrow side of every product.
 //
-// Defined by the caller: HEADS, SPLITS (blocks in a cluster), IS_PACKED, IS_FP16, WINDOW_PAGE_SIZE,
-// COMPRESSED_PAGE_SIZE and SHARED_BYTES.
+// Defined by the caller: HEADS, OCTETS (of heads, in a cluster), SPLITS (blocks in a cluster), ROUND (tiles), IS_FP16,
+// SHARED_BYTES, and what lists.cuh needs.
 
 #include "cluster.cuh"
+#include "lists.cuh"
+#include "pipeline.cuh"
 #include "softmax.cuh"
+#include "unpack.cuh"
 
-constexpr int D = 512, TILE = 32, WARPS = 8, HEAD_BLOCKS = (HEADS + 15) / 16, VALUE_BYTES = 576, LONG_LIST = 1024;
+constexpr int D = 512, TILE = 16, WARPS = 8, OWN_HEADS = 8 * OCTETS, HEAD_BLOCKS = (HEADS + OWN_HEADS - 1) / OWN_HEADS;
+constexpr int PAIRS = (ROUND + 1) / 2;  // Of tiles. A lane looks after one token of each.
+constexpr int PIECES = 4 * OCTETS;      // Of a warp's sums. They are dealt out to the blocks, to be finished.
+constexpr int LONG_LIST = 1024;
+constexpr bool FETCHES_AHEAD = ROUND <= 2;  // Otherwise there are no registers for it.
 
 struct __align__(16) SharedStorage {
-  Float4 sums[SPLITS][WARPS / SPLITS][8][32];  // Of the columns that this block finishes, from each block.
-  float products[WARPS][16][TILE + 8], decays[16];
-  Half weights[16][TILE + 8];
-  float2 softmaxes[SPLITS][16];
-  int ends[WARPS];
+  Float4 sums[SPLITS][WARPS * PIECES / SPLITS][32];
+  Uint4 queries[OCTETS][2][FETCHES_AHEAD ? 32 * WARPS : 1];  // Out of the way of the next round's keys.
+  Half weights[OWN_HEADS][32 * PAIRS + 8];
+  float products[WARPS][OWN_HEADS][32 * PAIRS + 4], decays[OWN_HEADS];
+  float2 softmaxes[SPLITS][OWN_HEADS];
+  Mbarrier handed_over;
 };
 static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
-
-struct Token {
-  const char* values;  // Null for a hole.
-  long long to_scales;
-};
-
-// Strides are in bytes.
-template <int PAGE_SIZE>
-struct List {
-  const char* cache;
-  const int* slots;
-  long long page_stride, token_stride;
-  int count, capacity;
-
-  __device__ int slot(int index) const { return index < count ? slots[index] : -1; }
-  __device__ Token token(int slot) const {
-    const char* page = cache + (unsigned)slot / PAGE_SIZE * page_stride;
-    const unsigned place = (unsigned)slot % PAGE_SIZE;
-    return {(unsigned)slot < capacity ? page + place * (IS_PACKED ? VALUE_BYTES : token_stride) : nullptr,
-            (long long)(PAGE_SIZE - place) * VALUE_BYTES + place * 8};
-  }
-};
 
 __device__ Uint4 load(const char* address) {
   Uint4 vector;
@@ -50,50 +37,84 @@ __device__ Uint4 load(const char* address) {
   return vector;
 }
 
-// Two e4m3 times a power of two, as bf16, which holds them exactly.
-__device__ unsigned unpacked(unsigned short two, unsigned scales) {
-  float low, high;
-  asm("{ .reg .b32 both; .reg .b16 a, b; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {a, b}, both;"
-      " cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-      : "=f"(low), "=f"(high)
-      : "h"(two));
-  unsigned pair = pack(low, high);
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(scales));
-  return pair;
-}
+__device__ Uint4 zeros[D / 8];  // What a hole reads.
 
-// A warp's columns of a tile, as they are stored. A lane has 16 neighbours of every eighth token; holes are zeros.
-struct Stored {
-  Uint4 parts[TILE / 8][2];
-  unsigned is_key, exponent;  // A bit for each token; and the scale of the token with this lane's number.
+// This lane's entries in the round that starts with tile `first`.
+struct RoundSlots {
+  int first;
+  Slot slots[PAIRS];
 
-  __device__ void fetch(Token own, int warp, bool is_quantised) {
-    const int lane = threadIdx.x % 32;
-    const int offset = is_quantised ? 64 * warp + lane % 4 * 16 : (IS_PACKED ? 64 : 128) * warp + lane % 4 * 32;
-    is_key = __ballot_sync(ALL_LANES, own.values != nullptr), exponent = 0;
-    if (is_quantised && own.values) exponent = (unsigned char)own.values[own.to_scales + warp];
+  __device__ RoundSlots(const RowTiles<TILE>& tiles, int first) : first(first) {
 #pragma unroll
-    for (int n = 0; n < TILE / 8; ++n) {
-      const char* from = (const char*)__shfl_sync(ALL_LANES, (long long)own.values, 8 * n + lane / 4);
-      parts[n][0] = parts[n][1] = {};
-      if (from) parts[n][0] = load(from + offset);
-      if (from && !is_quantised) parts[n][1] = load(from + offset + 16);
+    for (int j = 0; j < PAIRS; ++j) slots[j] = tiles.slot(tile(first, j), threadIdx.x % TILE);
+  }
+  __device__ static int tile(int first, int j) {
+    return first + min(2 * j + (int)threadIdx.x % 32 / TILE, ROUND - 1) * SPLITS;
+  }
+  __device__ Token token(const RowTiles<TILE>& tiles, int j) const {
+    return tiles.token(tile(first, j), threadIdx.x % TILE, slots[j]);
+  }
+};
+
+// A warp's columns of a tile. A lane has 16 neighbours of every eighth token.
+struct Tile {
+  unsigned pairs[2][8];
+};
+
+// The same of a round, as they are stored.
+struct StoredKeys {
+  Uint4 parts[2 * ROUND][2];
+  int scales[PAIRS];
+  bool is_key[PAIRS];
+
+  __device__ void fetch(const RowTiles<TILE>& tiles, const RoundSlots& slots, int warp, bool is_quantised) {
+    const int lane = threadIdx.x % 32;
+    const unsigned offset = is_quantised ? 64 * warp + lane % 4 * 16 : (IS_PACKED ? 64 : 128) * warp + lane % 4 * 32;
+#pragma unroll
+    for (int j = 0; j < PAIRS; ++j) {
+      const Token own = slots.token(tiles, j);
+      const char* values = own.values_or((const char*)zeros);
+      is_key[j] = own.is_key && 2 * j + lane / TILE < ROUND;
+#pragma unroll
+      for (int n = 4 * j; n < min(4 * j + 4, 2 * ROUND); ++n) {
+        const char* from = (const char*)__shfl_sync(ALL_LANES, (long long)values, n % 4 * 8 + lane / 4) + offset;
+        parts[n][0] = load(from), parts[n][1] = {};
+        if (!is_quantised) parts[n][1] = load(from + 16);
+      }
+      if (IS_PACKED)
+        asm volatile("ld.global.u8 %0, [%1];"
+                     : "=r"(scales[j])
+                     : "l"(values + either(own.is_key, own.to_scales, 0) + warp));
     }
   }
-  __device__ void unpack(unsigned (&keys)[TILE / 8][8], bool is_quantised) const {
+  // Returns whether `unpack` has to settle what is owed. `shift(j)` is that of this lane's token in pair j.
+  template <typename Shift>
+  __device__ bool add_shifts(Shift shift) {
+    int largest = 0;
+#pragma unroll
+    for (int j = 0; j < PAIRS; ++j) scales[j] += shift(j), largest = max(largest, scales[j]);
+    return __any_sync(ALL_LANES, largest > LARGEST_EXPONENT);
+  }
+  __device__ Tile unpack(int tile, bool is_quantised, bool owes) const {
+    Tile keys;
+    int exponents[2];
+#pragma unroll
+    for (int n = 0; n < 2; ++n)
+      exponents[n] = __shfl_sync(ALL_LANES, scales[tile / 2], tile % 2 * TILE + 8 * n + threadIdx.x % 32 / 4);
     if (is_quantised) {
 #pragma unroll
-      for (int n = 0; n < TILE / 8; ++n) {
-        const unsigned scales = __shfl_sync(ALL_LANES, exponent, 8 * n + threadIdx.x % 32 / 4) * 0x00800080u;
+      for (int i = 0; i < 16; ++i)
+        keys.pairs[i / 8][i % 8] = unpacked(parts[2 * tile + i / 8][0], i / 4 % 2, exponents[i / 8]).pair[i % 4];
+      if (__builtin_expect(owes, 0)) {
 #pragma unroll
-        for (int p = 0; p < 8; ++p) keys[n][p] = unpacked(parts[n][0].pair[p / 2] >> p % 2 * 16, scales);
+        for (int i = 0; i < 16; ++i)
+          keys.pairs[i / 8][i % 8] = with_what_is_owed(keys.pairs[i / 8][i % 8], exponents[i / 8]);
       }
     } else {
 #pragma unroll
-      for (int n = 0; n < TILE / 8; ++n)
-#pragma unroll
-        for (int p = 0; p < 8; ++p) keys[n][p] = parts[n][p / 4].pair[p % 4];
+      for (int i = 0; i < 16; ++i) keys.pairs[i / 8][i % 8] = parts[2 * tile + i / 8][i / 4 % 2].pair[i % 4];
     }
+    return keys;
   }
 };
 
@@ -103,167 +124,265 @@ __device__ unsigned transposed(unsigned pair) {
   return pair;
 }
 
-// Past the last slot that is no hole, so that a list padded for the longest context costs little.
-__device__ int end_of_list(SharedStorage& shared, const int* slots, int count) {
-  int end = 0;
-#pragma unroll 8
-  for (int index = threadIdx.x; index < count; index += 32 * WARPS) end = slots[index] >= 0 ? index + 1 : end;
-  shared.ends[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, end);
-  __syncthreads();
-  return __reduce_max_sync(ALL_LANES, shared.ends[threadIdx.x % WARPS]);
+// As integers, with the negative ones reversed.
+__device__ float max_of_warp(float value) {
+  auto ordered = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+  return __int_as_float(ordered(__reduce_max_sync(ALL_LANES, ordered(__float_as_int(value)))));
 }
 
-// A thread keeps the softmax of head threadIdx.x / 16, over two tokens of each tile. A lane's sums are of heads
-// lane / 4 and 8 more, in the 16 columns that it reads.
+#define SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+
+// To a block of the cluster, whose barrier counts the bytes.
+__device__ void send(int block, Float4* to, Float4 value, Mbarrier& barrier) {
+  if (SPLITS == 1)
+    *to = value;
+  else
+    asm volatile(SEND ".v4.f32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(dsmem_address(block, to)), "f"(value.at[0]),
+                 "f"(value.at[1]), "f"(value.at[2]), "f"(value.at[3]), "r"(dsmem_address(block, &barrier))
+                 : "memory");
+}
+__device__ void send(int block, float2* to, float2 value, Mbarrier& barrier) {
+  if (SPLITS == 1)
+    *to = value;
+  else
+    asm volatile(SEND ".v2.f32 [%0], {%1,%2}, [%3];" ::"r"(dsmem_address(block, to)), "f"(value.x), "f"(value.y),
+                 "r"(dsmem_address(block, &barrier))
+                 : "memory");
+}
+
+// A warp keeps the softmax of one head in each octet. A lane's sums are of two heads in each, from lane % 4 * 2, and of
+// every other one of 16 columns, from lane / 8 * 16 + lane / 4 % 2.
 struct Attention {
-  float accumulator[8][4] = {}, row_max = LOWEST_SCORE, row_sum = 0.f;
+  SharedStorage& shared;
+  Uint4 queries[OCTETS][2];
+  float sums[OCTETS][4][4] = {}, row_maxima[OCTETS], row_sums[OCTETS] = {};
 
-  __device__ void add(SharedStorage& shared, const unsigned (&queries)[4][4], const unsigned (&keys)[TILE / 8][8],
-                      unsigned is_key, float score_scale) {
-    const int lane = threadIdx.x % 32, head = threadIdx.x / 16, token = lane % 16 * 2;
+  __device__ void recall_queries() {
 #pragma unroll
-    for (int n = 0; n < TILE / 8; ++n) {
-      float products[4] = {};
-#pragma unroll
-      for (int k = 0; k < 4; ++k) mma_m16n8k16(products, queries[k], keys[n][2 * k], keys[n][2 * k + 1]);
-#pragma unroll
-      for (int r = 0; r < 2; ++r)
-        *(float2*)&shared.products[threadIdx.x / 32][lane / 4 + 8 * r][8 * n + lane % 4 * 2] = {products[2 * r],
-                                                                                                products[2 * r + 1]};
-    }
-    __syncthreads();
+    for (int i = 0; i < 2 * OCTETS; ++i) queries[i / 2][i % 2] = shared.queries[i / 2][i % 2][threadIdx.x];
+  }
 
-    float2 scores = {};
+  // It turns the keys into values meanwhile.
+  __device__ void score(Tile& keys, int tile) {
+    const int lane = threadIdx.x % 32;
+    float products[OCTETS][4] = {};
 #pragma unroll
-    for (int warp = 0; warp < WARPS; ++warp) {
-      const float2 part = *(const float2*)&shared.products[warp][head][token];
-      scores = {scores.x + part.x, scores.y + part.y};
-    }
-    scores.x = is_key >> token & 1 ? scores.x * score_scale : minus_infinity();
-    scores.y = is_key >> token & 2 ? scores.y * score_scale : minus_infinity();
-    const float new_max = max_of_16_lanes(fmaxf(row_max, fmaxf(scores.x, scores.y)));
-    const float2 weights = {exp2_approx(scores.x - new_max), exp2_approx(scores.y - new_max)};
-    const float decay = exp2_approx(row_max - new_max);
-    *(unsigned*)&shared.weights[head][token] = pack(weights.x, weights.y);
-    if (token == 0) shared.decays[head] = decay;
-    row_max = new_max, row_sum = row_sum * decay + (weights.x + weights.y);
-    __syncthreads();
+    for (int p = 0; p < 8; p += 2)
+#pragma unroll
+      for (int o = 0; o < OCTETS; ++o)
+        mma_m16n8k16(products[o], {keys.pairs[0][p], keys.pairs[1][p], keys.pairs[0][p + 1], keys.pairs[1][p + 1]},
+                     queries[o][p / 4].pair[p % 4], queries[o][p / 4].pair[p % 4 + 1]);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) keys.pairs[i / 8][i % 8] = transposed(keys.pairs[i / 8][i % 8]);
+#pragma unroll
+    for (int i = 0; i < 4 * OCTETS; ++i)
+      shared.products[threadIdx.x / 32][i / 4 * 8 + lane % 4 * 2 + i % 2][TILE * tile + lane / 4 + i / 2 % 2 * 8] =
+          products[i / 4][i % 4];
+  }
 
+  __device__ void weigh(const bool (&is_key)[PAIRS], float score_scale) {
+    const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int o = 0; o < OCTETS; ++o) {
+      const int head = 8 * o + threadIdx.x / 32;
+      float scores[PAIRS], largest = row_maxima[o];
 #pragma unroll
-      for (int p = 0; p < 8; ++p) accumulator[p][i] *= shared.decays[lane / 4 + i / 2 * 8];
+      for (int j = 0; j < PAIRS; ++j) {
+        auto part = [&](int warp) { return shared.products[warp][head][32 * j + lane]; };
+        const float product = (part(0) + part(1) + (part(2) + part(3))) + (part(4) + part(5) + (part(6) + part(7)));
+        scores[j] = __int_as_float(either(is_key[j], __float_as_int(__fmul_rn(product, score_scale)), 0xff800000));
+        largest = fmaxf(largest, scores[j]);
+      }
+      largest = max_of_warp(largest);
+      const float decay = exp2_approx(row_maxima[o] - largest);
+      shared.decays[head] = decay, row_maxima[o] = largest, row_sums[o] = __fmul_rn(row_sums[o], decay);
 #pragma unroll
-    for (int n = 0; n < TILE / 8; n += 2) {
-      unsigned a[4];
-      ldmatrix_x4(a, &shared.weights[lane % 16][8 * n + lane / 16 * 8]);
-#pragma unroll
-      for (int p = 0; p < 8; ++p) mma_m16n8k16(accumulator[p], a, transposed(keys[n][p]), transposed(keys[n + 1][p]));
+      for (int j = 0; j < PAIRS; ++j) shared.weights[head][32 * j + lane] = pack(exp2_approx(scores[j] - largest), 0.f);
     }
   }
 
-  // Each block gets every softmax, and the sums of its share of the columns.
-  __device__ void hand_over(SharedStorage& shared, int split) {
+  __device__ void decay() {
+#pragma unroll
+    for (int o = 0; o < OCTETS; ++o) {
+      const float2 decays = *(const float2*)&shared.decays[8 * o + threadIdx.x % 4 * 2];
+#pragma unroll
+      for (int i = 0; i < 16; ++i) sums[o][i / 4][i % 4] *= i % 2 ? decays.y : decays.x;
+    }
+  }
+
+  __device__ void mix(const Tile& values, int tile, const unsigned (&weights)[OCTETS][PAIRS][4]) {
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      unsigned columns[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) columns[i] = values.pairs[i / 2][2 * m + i % 2];
+#pragma unroll
+      for (int o = 0; o < OCTETS; ++o)
+        mma_m16n8k16(sums[o][m], columns, weights[o][tile / 2][tile % 2 * 2], weights[o][tile / 2][tile % 2 * 2 + 1]);
+    }
+  }
+
+  // Of the tiles that were scored.
+  __device__ void add(const Tile (&values)[ROUND], const bool (&is_key)[PAIRS], float score_scale) {
+    __syncthreads();
+    weigh(is_key, score_scale);
+    __syncthreads();
+    decay();
+    unsigned weights[OCTETS][PAIRS][4];
+#pragma unroll
+    for (int i = 0; i < OCTETS * PAIRS; ++i)
+      ldmatrix_x4(weights[i / PAIRS][i % PAIRS],
+                  &shared.weights[i / PAIRS * 8 + threadIdx.x % 8][i % PAIRS * 32 + threadIdx.x % 32 / 8 * 8]);
+#pragma unroll
+    for (int tile = 0; tile < ROUND; ++tile) mix(values[tile], tile, weights);
+    // A column of ones adds up the weights. Lanes with lane % 4 == warp / 2 get those of this warp's heads.
+    const unsigned ones = pack(1.f, 1.f);
+#pragma unroll
+    for (int o = 0; o < OCTETS; ++o) {
+      float added[4] = {};
+#pragma unroll
+      for (int tile = 0; tile < ROUND; ++tile)
+        mma_m16n8k16(added, {ones, ones, ones, ones}, weights[o][tile / 2][tile % 2 * 2],
+                     weights[o][tile / 2][tile % 2 * 2 + 1]);
+      row_sums[o] += threadIdx.x / 32 % 2 ? added[1] : added[0];
+    }
+  }
+
+  // Each block gets every softmax, and its pieces of the sums. A piece has one of a lane's heads, in half of its
+  // columns.
+  __device__ void hand_over(int split) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll
-    for (int distance = 1; distance < 16; distance *= 2) row_sum += __shfl_xor_sync(ALL_LANES, row_sum, distance);
-    cluster_wait();
-    if (lane % 16 < SPLITS) dsmem_store(lane % 16, &shared.softmaxes[split][threadIdx.x / 16], {row_max, row_sum});
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float *first = accumulator[i % 4 * 2] + i / 4 * 2, *second = accumulator[i % 4 * 2 + 1] + i / 4 * 2;
-      dsmem_store(warp % SPLITS, &shared.sums[split][warp / SPLITS][i][lane],
-                  Float4{first[0], first[1], second[0], second[1]});
+    for (int i = 0; i < PIECES; ++i) {
+      const int piece = warp * PIECES + i;
+      const float *first = sums[i / 4][i % 2 * 2] + i / 2 % 2, *second = sums[i / 4][i % 2 * 2 + 1] + i / 2 % 2;
+      send(piece % SPLITS, &shared.sums[split][piece / SPLITS][lane], Float4{first[0], first[2], second[0], second[2]},
+           shared.handed_over);
     }
-    cluster_sync<SPLITS>();
+#pragma unroll
+    for (int o = 0; o < OCTETS; ++o) {
+      const float2 softmax = {row_maxima[o], row_sums[o]};
+      if (lane % 4 == warp / 2 && lane / 4 < SPLITS)
+        send(lane / 4, &shared.softmaxes[split][8 * o + warp], softmax, shared.handed_over);
+    }
+    if (SPLITS == 1)
+      __syncthreads();
+    else
+      shared.handed_over.wait(0);
   }
 };
 
-// A thread finishes four columns of one head, for each warp that handed its sums to this block.
-__device__ void finish(const SharedStorage& shared, int split, int head, float sink, Half* out) {
-  const int i = threadIdx.x / 32, lane = threadIdx.x % 32;
+// Whose pieces this thread finishes.
+__device__ int finished_head(int split) {
+  const int i = (threadIdx.x / 32 * SPLITS + split) % PIECES;
+  return i / 4 * 8 + threadIdx.x % 4 * 2 + i / 2 % 2;
+}
+
+__device__ void finish(const SharedStorage& shared, int split, float sink, bool is_head, Half* out) {
+  const int lane = threadIdx.x % 32, head = finished_head(split), is_odd = lane / 4 % 2;
   float row_max = LOWEST_SCORE, row_sum = 0.f, shares[SPLITS];
 #pragma unroll
   for (int from = 0; from < SPLITS; ++from) row_max = fmaxf(row_max, shared.softmaxes[from][head].x);
 #pragma unroll
   for (int from = 0; from < SPLITS; ++from) {
     shares[from] = exp2_approx(shared.softmaxes[from][head].x - row_max);
-    row_sum += shares[from] * shared.softmaxes[from][head].y;
+    row_sum = __fmaf_rn(shares[from], shared.softmaxes[from][head].y, row_sum);
   }
-  const float inverse = row_sum == 0.f ? 0.f : reciprocal(row_sum + exp2_approx(sink * LOG2_E - row_max));
+  const float inverse = row_sum == 0.f ? 0.f : reciprocal(row_sum + exp2_approx(__fmaf_rn(sink, LOG2_E, -row_max)));
 #pragma unroll
-  for (int part = 0; part < WARPS / SPLITS; ++part) {
+  for (int first = 0; first < WARPS * PIECES / SPLITS; first += WARPS) {
+    const int own = first + threadIdx.x / 32, piece = own * SPLITS + split;
     Float4 sums = {};
 #pragma unroll
     for (int from = 0; from < SPLITS; ++from) {
-      const Float4 added = shared.sums[from][part][i][lane];
+      const Float4 added = shared.sums[from][own][lane];
 #pragma unroll
-      for (int c = 0; c < 4; ++c) sums.at[c] += shares[from] * added.at[c];
+      for (int c = 0; c < 4; ++c) sums.at[c] = __fmaf_rn(shares[from], added.at[c], sums.at[c]);
     }
-    *(uint2*)(out + 64 * (part * SPLITS + split) + lane % 4 * 16 + i % 4 * 4) = {
-        pack(sums.at[0] * inverse, sums.at[1] * inverse), pack(sums.at[2] * inverse, sums.at[3] * inverse)};
+    // The lanes with the even and the odd ones of eight columns trade, for four neighbours each.
+    const unsigned front = pack(sums.at[0] * inverse, sums.at[1] * inverse),
+                   back = pack(sums.at[2] * inverse, sums.at[3] * inverse);
+    const unsigned traded = __shfl_xor_sync(ALL_LANES, is_odd ? front : back, 4);
+    const unsigned even = is_odd ? traded : front, odd = is_odd ? back : traded;
+    if (is_head)
+      *(uint2*)(out + piece / PIECES * 64 + lane / 8 * 16 + piece % 2 * 8 + is_odd * 4) = {
+          __byte_perm(even, odd, 0x5410), __byte_perm(even, odd, 0x7632)};
   }
 }
 
-extern "C" __global__ void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS, 2)
-    hal_sparse_mla_decode_cluster_sm90(const Half* q, const char* window_cache, const int* window_slots,
-                                       const char* compressed_cache, const int* compressed_slots, const float* sinks,
-                                       Half* out, long long window_page_stride, long long window_token_stride,
-                                       int window_count, int window_capacity, long long compressed_page_stride,
-                                       long long compressed_token_stride, int compressed_count, int compressed_capacity,
-                                       float score_scale) {
+extern "C" __global__ void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS, FETCHES_AHEAD ? 2 : 1)
+    hal_sparse_mla_decode_cluster_sm90(const Half* q, LIST_TENSORS, Half* out, LIST_SCALARS, float score_scale) {
   extern __shared__ SharedStorage memory[];
   SharedStorage& shared = memory[0];
   const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, split = blockIdx.x % SPLITS;
-  const int first_head = blockIdx.x / SPLITS % HEAD_BLOCKS * 16;
+  const int first_head = blockIdx.x / SPLITS % HEAD_BLOCKS * OWN_HEADS, own_head = first_head + finished_head(split);
   const long long row = blockIdx.x / SPLITS / HEAD_BLOCKS;
   const bool is_quantised = IS_PACKED && warp < WARPS - 1;
-  const List<WINDOW_PAGE_SIZE> window = {window_cache,       window_slots + row * window_count,
-                                         window_page_stride, window_token_stride,
-                                         window_count,       window_capacity};
-  const List<COMPRESSED_PAGE_SIZE> compressed = {compressed_cache,       compressed_slots + row * compressed_count,
-                                                 compressed_page_stride, compressed_token_stride,
-                                                 compressed_count,       compressed_capacity};
-  const int window_tiles = (window_count + TILE - 1) / TILE;
-  auto slot_of = [&](int tile) {
-    return tile < window_tiles ? window.slot(tile * TILE + lane) : compressed.slot((tile - window_tiles) * TILE + lane);
-  };
-  Stored stored;
-  auto fetch = [&](int tile, int slot) {
-    stored.fetch(tile < window_tiles ? window.token(slot) : compressed.token(slot), warp, is_quantised);
-  };
-  cluster_arrive_relaxed();
-  if (8 * threadIdx.x < window_count) prefetch_l2(window.slots + 8 * threadIdx.x);
-  if (8 * threadIdx.x < compressed_count) prefetch_l2(compressed.slots + 8 * threadIdx.x);
+  const Lists lists = GIVEN_LISTS;
+  if (SPLITS > 1) {
+    if (threadIdx.x == 0)
+      shared.handed_over.init(1), shared.handed_over.arrive_expect_tx(sizeof(shared.sums) + sizeof(shared.softmaxes));
+    __syncwarp();
+    cluster_arrive_relaxed();
+  }
   if (sinks) prefetch_l2(sinks + first_head);
+  lists.prefetch(row);
+  if (SPLITS > 1) cluster_wait();
   pdl_wait_then_release();
 
-  const int first_slot = slot_of(split);
-  unsigned queries[4][4];
+  RowTiles<TILE> tiles(lists, row);
+  RoundSlots slots(tiles, split);
+  Attention attention = {shared};
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
+  for (int o = 0; o < OCTETS; ++o) {
     const Half* from =
-        q + (row * HEADS + min(first_head + lane / 4 + 8 * r, HEADS - 1)) * D + 64 * warp + lane % 4 * 16;
-    const Uint4 parts[] = {load((const char*)from), load((const char*)from + 16)};
+        q + (row * HEADS + min(first_head + 8 * o + lane / 4, HEADS - 1)) * D + 64 * warp + lane % 4 * 16;
+    attention.queries[o][0] = load((const char*)from), attention.queries[o][1] = load((const char*)from + 16);
+    attention.row_maxima[o] = LOWEST_SCORE;
+  }
+  auto load_sink = [&] { return sinks ? sinks[min(own_head, HEADS - 1)] : minus_infinity(); };
+  float sink = FETCHES_AHEAD ? 0.f : load_sink();
+  StoredKeys fetched;
+  if (FETCHES_AHEAD) {
+    const RoundSlots next(tiles, split + ROUND * SPLITS);
+    fetched.fetch(tiles, slots, warp, is_quantised), slots = next;
 #pragma unroll
-    for (int p = 0; p < 8; ++p) queries[p / 2][p % 2 * 2 + r] = parts[p / 4].pair[p % 4];
+    for (int i = 0; i < 2 * OCTETS; ++i) shared.queries[i / 2][i % 2][threadIdx.x] = attention.queries[i / 2][i % 2];
   }
-  fetch(split, first_slot);
-  const int used =
-      compressed_count > LONG_LIST ? end_of_list(shared, compressed.slots, compressed_count) : compressed_count;
+  if (__builtin_expect(!compressed_lens && compressed_width > LONG_LIST, 0))
+    tiles.compressed_length = lists.compressed.end(row);
 
-  Attention attention;
 #pragma unroll 1
-  for (int tile = split; tile < window_tiles + (used + TILE - 1) / TILE; tile += SPLITS) {
-    const int next_slot = slot_of(tile + SPLITS);
-    unsigned keys[TILE / 8][8];
-    const unsigned is_key = stored.is_key;
-    stored.unpack(keys, is_quantised);
-    fetch(tile + SPLITS, next_slot);
-    if (is_key) attention.add(shared, queries, keys, is_key, score_scale);
+  for (int first = split;; first += ROUND * SPLITS) {
+    if (!FETCHES_AHEAD) fetched.fetch(tiles, slots, warp, is_quantised);
+    const int count = (tiles.count() - first + SPLITS - 1) / SPLITS;
+    const bool owes = IS_PACKED && fetched.add_shifts([&](int j) { return tiles.shift(RoundSlots::tile(first, j)); });
+    Tile keys[ROUND];
+    bool is_key[PAIRS];
+#pragma unroll
+    for (int j = 0; j < PAIRS; ++j) is_key[j] = fetched.is_key[j];
+    if (FETCHES_AHEAD) {
+#pragma unroll
+      for (int tile = 0; tile < ROUND; ++tile) keys[tile] = fetched.unpack(tile, is_quantised, owes);
+      fetched.fetch(tiles, slots, warp, is_quantised), slots = {tiles, first + 2 * ROUND * SPLITS};
+    }
+    if (!FETCHES_AHEAD || __any_sync(ALL_LANES, is_key[0])) {
+      if (FETCHES_AHEAD) attention.recall_queries();
+#pragma unroll
+      for (int tile = 0; tile < ROUND; ++tile) {
+        if (!FETCHES_AHEAD && tile >= count)
+          keys[tile] = {};
+        else {
+          if (!FETCHES_AHEAD) keys[tile] = fetched.unpack(tile, is_quantised, owes);
+          attention.score(keys[tile], tile);
+        }
+      }
+      attention.add(keys, is_key, score_scale);
+    }
+    if (count <= ROUND) break;
+    if (!FETCHES_AHEAD) slots = {tiles, first + ROUND * SPLITS};
   }
-  const int own_head = first_head + lane / 4 + warp / 4 * 8;
-  const float sink = sinks && own_head < HEADS ? sinks[own_head] : minus_infinity();
-  attention.hand_over(shared, split);
-  if (own_head < HEADS) finish(shared, split, own_head - first_head, sink, out + (row * HEADS + own_head) * D);
+  if (FETCHES_AHEAD) sink = load_sink();
+  attention.hand_over(split);
+  if (warp < WARPS * PIECES / SPLITS) finish(shared, split, sink, own_head < HEADS, out + (row * HEADS + own_head) * D);
 }

@@ -35,13 +35,3 @@ __device__ inline void dsmem_bulk_copy(int block, void* to, const void* from, in
                "r"(smem_address(from)), "r"(bytes), "r"(dsmem_address(block, barrier))
                : "memory");
 }
-
-__device__ inline void dsmem_store(int block, float2* to, float2 value) {
-  asm volatile("st.shared::cluster.v2.f32 [%0], {%1,%2};" ::"r"(dsmem_address(block, to)), "f"(value.x), "f"(value.y)
-               : "memory");
-}
-__device__ inline void dsmem_store(int block, Float4* to, Float4 value) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(dsmem_address(block, to)), "f"(value.at[0]),
-               "f"(value.at[1]), "f"(value.at[2]), "f"(value.at[3])
-               : "memory");
-}
