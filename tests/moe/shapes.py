@@ -33,7 +33,7 @@ DRAWN = {
 COMPILED = {
     "grouped_gemm": [{"dtype": "float8_e4m3fn"}, {"M": 4096}, {"dtype": "float32"}, {"M": 4096, "b_dtype": "uint8"}],
     "grouped_splits": [{}],
-    "moe_route": [{"scoring": "sigmoid", "bias_dtype": "float32", "groups": 8, "top_groups": 4}],
+    "moe_route": [{"scoring": "sigmoid", "bias_dtype": "float32", "groups": 8, "top_groups": 4}, {"V": 50}],
     "fused_moe": [
         {"M": 32, "E": 256, "w_dtype": "uint8"},
         {"M": 4096, "w_dtype": "float8_e4m3fn", "fp8_activations": True},
