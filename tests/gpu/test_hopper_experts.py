@@ -62,7 +62,7 @@ def test_scales_may_drift_along_a_row_and_blocks_may_be_empty(experts, rows):
 
 @pytest.mark.parametrize("rows", [3, 300])
 def test_nan_in_a_scale_or_a_token_reaches_only_the_rows_that_use_it(experts, rows):
-    call = experts(M=rows, E=8, H=512, I=256, k=2, limit=10.0)
+    call = experts(M=rows, E=8, H=768, I=256, k=2, limit=10.0)
     expected, ids = run(call), call.values["ids"]
     call.values["w13_scale"].view(torch.uint8)[ids[0, 0], 7, 5] = 255
     call.values["x"][1, 300] = torch.nan
@@ -73,11 +73,18 @@ def test_nan_in_a_scale_or_a_token_reaches_only_the_rows_that_use_it(experts, ro
     assert torch.equal(result[~is_spoilt], expected[~is_spoilt])
 
 
+def test_without_pdl_the_launches_give_the_same_bits(experts):
+    for call in (experts(M=rows, E=8, H=768, I=256, k=2) for rows in (3, 20)):
+        expected = run(call)
+        with hal.policy(pdl=False):
+            assert torch.equal(run(call), expected)
+
+
 @pytest.mark.parametrize(("determinism", "expected"), [("none", W4A8), ("batch", W4A16)])
 def test_weights_are_packed_in_tiles_and_activations_rounded_unless_a_row_keeps_its_bits(device, determinism, expected):
     present(OP, f"{expected}_tiled", device)
     hal.configure(determinism=determinism)
-    values = sample(OP, device, M=20, E=8, H=256, I=256, w_dtype="uint8", fp8_activations=True).values
+    values = sample(OP, device, M=20, E=8, H=768, I=256, w_dtype="uint8", fp8_activations=True).values
     packed = values | hal.pack(OP, [1, 32, 8192], **values)
     assert [hal.explain(OP, **given).chosen for given in (values, packed)] == [expected, f"{expected}_tiled"]
     assert torch.equal(ops.fused_moe(**packed), ops.fused_moe(**values))

@@ -1,7 +1,7 @@
-// What the kernels of fused_moe on MXFP4 share. They widen the weights to bf16 in registers, exactly, and add the
-// products of a row in one order, so all give the same bits.
+// What the kernels of fused_moe on MXFP4 share. For bf16 activations they widen the weights in registers, exactly, and
+// add the products of a row in one order, so all give the same bits.
 //
-// The weights are read as the checkpoint has them, in chunks of 128 values. Lane t of a quad takes block t of a chunk:
+// The weights keep the checkpoint's order, in chunks of 128 values. Lane t of a quad takes block t of a chunk:
 // 32 values with one scale, in words i = 0 to 3. Pair j of word i holds values 32 t + 8 i + j and 4 more, and goes to
 // the tensor cores at 32 i + 8 j + 2 t. It is the activations that are permuted to match.
 
@@ -46,7 +46,9 @@ __device__ inline Uint4 paired(const Uint4& values) {
 // Where value i of eight lies once they are paired.
 __device__ constexpr int paired_place(int i) { return i % 4 * 2 + i / 4; }
 
-__device__ inline float value_at(const Uint4& values, int i) { return i % 2 ? high(values.pair[i / 2]) : low(values.pair[i / 2]); }
+__device__ inline float value_at(const Uint4& values, int i) {
+  return i % 2 ? high(values.pair[i / 2]) : low(values.pair[i / 2]);
+}
 
 // In each half. They are compared as integers, so that NaN is the largest.
 __device__ inline unsigned largest_magnitudes(const Uint4& values, unsigned most) {
@@ -119,7 +121,8 @@ struct __align__(16) Group {
   // By a whole warp.
   __device__ void announce(int count) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(&stores), "r"(count) : "memory");
+    if (threadIdx.x % 32 == 0)
+      asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(&stores), "r"(count) : "memory");
   }
   __device__ void wait_for(int count) const {
     int seen;

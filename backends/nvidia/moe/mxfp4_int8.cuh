@@ -22,7 +22,8 @@ struct __align__(16) RoundedChunk {
     auto four = [&](int i, int digit) { return __byte_perm(two(i), two(i + 2), digit ? 0x7632 : 0x5410); };
     if (!is_wanted) return;
     auto& block = digits[word / 2 % 2][word / 4];
-    block[0][word % 2] = {four(0, 0) ^ 0x80808080, four(4, 0) ^ 0x80808080}, block[1][word % 2] = {four(0, 1), four(4, 1)};
+    block[0][word % 2] = {four(0, 0) ^ 0x80808080, four(4, 0) ^ 0x80808080};
+    block[1][word % 2] = {four(0, 1), four(4, 1)};
     scales[word / 4] = scale / 2;
   }
 };
@@ -53,7 +54,8 @@ struct IntegerSums {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int word = i / 2;
-      const unsigned signs = i % 2 * 0x88888888, first = words[0].pair[word] ^ signs, second = words[1].pair[word] ^ signs;
+      const unsigned signs = i % 2 * 0x88888888;
+      const unsigned first = words[0].pair[word] ^ signs, second = words[1].pair[word] ^ signs;
       const unsigned left[4] = {positive_values(first), positive_values(second), positive_values(first >> 16),
                                 positive_values(second >> 16)};
       mma_m16n8k32(products[i % 2], left, columns[word / 2].pair[word % 2 * 2], columns[word / 2].pair[word % 2 * 2 + 1]);

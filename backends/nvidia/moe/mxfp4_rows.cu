@@ -1,4 +1,5 @@
-// The launches before and after the GEMMs of mxfp4_tiles.cu: the sort by expert, and the sum over a token's experts.
+// The launches around the GEMMs of mxfp4_tiles.cu: the sort by expert, the rounding to fp8, and the sum
+// over a token's experts.
 //
 // Defined by the caller: TOP_K, MOST_EXPERTS, and IS_SCALED for activations in fp8.
 
@@ -112,10 +113,11 @@ extern "C" __global__ void __launch_bounds__(QUANTISE_THREADS)
 }
 #endif
 
-// The first `sorters` blocks, a power of two, sort. `tokens` gets the token of each sorted row, and `places` the sorted row of each pair, or -1.
+// The first `sorters` blocks, a power of two, sort.
+// `tokens` gets the token of each sorted row, and `places` the sorted row of each pair, or -1.
 extern "C" __global__ void __launch_bounds__(SORT_THREADS)
-    hal_fused_moe_sort_sm90(const Uint4* x, const void* ids, Uint4* permuted, float* scales, Schedule* schedule, int* tokens,
-                            int* places, int width, int pairs, int experts, int most_rows, int sorters,
+    hal_fused_moe_sort_sm90(const Uint4* x, const void* ids, Uint4* permuted, float* scales, Schedule* schedule,
+                            int* tokens, int* places, int width, int pairs, int experts, int most_rows, int sorters,
                             int has_wide_ids) {
   pdl_wait_then_release();
   if (blockIdx.x < sorters) return sort(ids, has_wide_ids, pairs, experts, most_rows, sorters, *schedule, tokens, places);
@@ -147,7 +149,8 @@ extern "C" __global__ void __launch_bounds__(SUM_THREADS)
   Uint4 parts[TOP_K] = {};
 #pragma unroll
   for (int slot = 0; slot < TOP_K; ++slot)
-    if (place[slot] >= 0) parts[slot] = load_streaming((const Half*)(results + (long long)place[slot] * row_vectors + vector));
+    if (place[slot] >= 0)
+      parts[slot] = load_streaming((const Half*)(results + (long long)place[slot] * row_vectors + vector));
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     totals[i] = value_at(added, i);

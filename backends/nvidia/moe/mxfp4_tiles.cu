@@ -82,7 +82,9 @@ struct Draw {
   Group group;
 
   __device__ unsigned index() const { return gridDim.x + taken; }
-  __device__ void take() { asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;" : "=r"(taken) : "l"(schedule.taken + IS_DOWN)); }
+  __device__ void take() {
+    asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;" : "=r"(taken) : "l"(schedule.taken + IS_DOWN));
+  }
   __device__ void look_up() {
     if (index() / COLUMN_TILES < groups) group = schedule.groups[index() / COLUMN_TILES];
   }
@@ -136,7 +138,8 @@ __device__ void load_inputs(SharedStorage& shared, Pipeline& pipeline, const Pro
   } else if (IS_DOWN) {
     pdl_wait();
   } else {
-    for (int row = first + 8 * vector; row < tile.rows; row += 64) shared.sources[row] = problem.tokens[tile.first_row + row];
+    for (int row = first + 8 * vector; row < tile.rows; row += 64)
+      shared.sources[row] = problem.tokens[tile.first_row + row];
     __syncwarp();
   }
   for_each_stage(shared, pipeline, [&](int stage, int step) {
@@ -317,7 +320,8 @@ __device__ unsigned transposed(float first, float second) {
 
 __device__ void store(const Accumulator& sums, const float (&gains)[2], const float* input_scales, const Problem& problem,
                       const Tile& tile) {
-  const int token = threadIdx.x % 32 / 4, column = tile.first_column + (threadIdx.x / 32 * 4 + threadIdx.x % 4) * (IS_DOWN ? 4 : 2);
+  const int token = threadIdx.x % 32 / 4;
+  const int column = tile.first_column + (threadIdx.x / 32 * 4 + threadIdx.x % 4) * (IS_DOWN ? 4 : 2);
   Half* out = problem.out + ((long long)tile.first_row + token) * N + column;
   const int rows = column < N ? tile.rows - token : 0, of_warp = uniform(tile.rows);
 #pragma unroll

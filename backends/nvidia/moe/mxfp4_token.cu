@@ -197,7 +197,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const float weight = __ldcg(weights + strip.pair());
   const Half added = writes && addend ? __ldcg(addend + at) : 0;
   strip.start(ids, has_wide_ids, experts, w2_scale);
-  if (strip.warp < TOP_K && lane == 0) shared.weights[strip.slot] = weight, shared.is_used[strip.slot] = strip.expert >= 0;
+  if (strip.warp < TOP_K && lane == 0)
+    shared.weights[strip.slot] = weight, shared.is_used[strip.slot] = strip.expert >= 0;
   pdl_wait_then_release();
   Inputs inputs;
   inputs.load(hidden + (long long)strip.token * TOP_K * K);
