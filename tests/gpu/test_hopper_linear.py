@@ -56,7 +56,7 @@ def test_one_row_needs_no_rounding_to_fp8(device, op, case, constant_weight):
 def test_a_position_that_the_launch_before_writes_is_the_one_that_counts(device):
     """That launch is a slow GEMM, whose result of zero is position 0."""
     present("output_projection", "nvidia.cuda_thin", device)
-    call = sample("output_projection", device, M=1, heads=8, G=1, position_dtype="int32", **AS_SERVED)
+    call = sample("output_projection", device, M=1, heads=8, G=1, position_dtype="int32", constant_weight=True)
     a, b = (torch.zeros(rows, 2**20, dtype=torch.bfloat16, device=device) for rows in (1, 4))
     written = torch.zeros(1, 4, device=device)
     call = call.with_tensors({"positions": written.view(torch.int32)[0, :1]})
