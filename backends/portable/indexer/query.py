@@ -9,6 +9,7 @@ from torch import Tensor
 
 from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
 from backends.portable.rope.rotation import (
+    guessed_angles,
     hadamard,
     last_angles,
     last_columns,
@@ -57,11 +58,15 @@ def hal_indexer_query(
     q += row_starts(rows, q_stride, q_run, q_jump, UNIT)[:, None] + columns
     weights += tokens.to(tl.int64) * token_stride + (rows % HEADS).to(tl.int64) * head_stride
     if READS_AHEAD:
-        prefetch_angles(cos_sin, positions + tl.program_id(0) * BLOCK_M // HEADS, last_position, R, PREFETCH)
+        guess = prefetch_angles(cos_sin, positions + tl.program_id(0) * BLOCK_M // HEADS, last_position, R, PREFETCH)
     begin(PROLOGUE)
     position = tl.load(positions + tokens, rows < M, other=0)
     values, weight = tl.load(q, mask, other=0.0).to(tl.float32), tl.load(weights, rows < M).to(tl.float32)
-    cos, sin = last_angles(table_rows(cos_sin, position, last_position, R)[:, None], R, BLOCK_D)
+    angles = table_rows(cos_sin, position, last_position, R)[:, None]
+    if READS_AHEAD and BLOCK_M == 1:
+        cos, sin = guessed_angles(angles, guess, R, BLOCK_D)
+    else:
+        cos, sin = last_angles(angles, R, BLOCK_D)
     values = with_last_rotated(values, cos, sin, R)
     stored, scale = fp8.quantised(hadamard(values) if HADAMARD else values, ENCODING, False)
     tl.store(new_q + rows.to(tl.int64)[:, None] * D + columns, stored, mask)

@@ -12,9 +12,10 @@ def table_rows(cos_sin, positions, last_position, R: tl.constexpr):
 
 @triton.jit
 def prefetch_angles(cos_sin, position_at, last_position, R: tl.constexpr, PREFETCH: tl.constexpr):
-    """For before the PDL wait. The position may still change then, which costs only the time that this saves."""
+    """For before the PDL wait. The position may still change then, so the row that it returns is a guess."""
     row = table_rows(cos_sin, tl.load(position_at), last_position, R)
     PREFETCH(row + tl.minimum(32 * tl.arange(0, 8), R - 1))
+    return row
 
 
 @triton.jit
@@ -43,6 +44,15 @@ def last_angles(rows, R: tl.constexpr, BLOCK_D: tl.constexpr):
     """The cosines and sines for `with_last_rotated`, from `table_rows` [any, 1]."""
     pairs = last_columns(R // 2, BLOCK_D // 2)
     return tl.load(rows + pairs, pairs >= 0), tl.load(rows + R // 2 + pairs, pairs >= 0)
+
+
+@triton.jit
+def guessed_angles(rows, guess, R: tl.constexpr, BLOCK_D: tl.constexpr):
+    """`last_angles` of `rows`. Where those are the `guess`, no load waits for the position."""
+    cos, sin = last_angles(guess, R, BLOCK_D)
+    pairs = last_columns(R // 2, BLOCK_D // 2)
+    is_wrong = (pairs >= 0) & (rows.to(tl.int64) != guess.to(tl.int64))
+    return tl.load(rows + pairs, is_wrong, other=cos), tl.load(rows + R // 2 + pairs, is_wrong, other=sin)
 
 
 @triton.jit
