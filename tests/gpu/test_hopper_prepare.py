@@ -81,9 +81,9 @@ def _copy_late(source, to, count, BLOCK: tl.constexpr):
     ("op", "kernel", "case", "name"),
     [
         *(("compress_kv", "nvidia.cuda", {"ends": "some"}, name) for name in ("positions", "requests", "state_table")),
-        ("compress_kv", "nvidia.cuda", {"r": 128}, "positions"),
+        *(("compress_kv", "nvidia.cuda", {"r": 128}, name) for name in ("positions", "requests", "state_table")),
         ("qkv_prepare", "nvidia.triton_pdl", {}, "positions"),
-        ("indexer_query", "nvidia.triton_pdl", {}, "positions"),
+        *(("indexer_query", "nvidia.triton_pdl", {"heads": heads}, "positions") for heads in (8, 64)),
         *(("indexer_logits", "nvidia.cuda", {}, name) for name in ("page_table", "seq_lens")),
     ],
     ids=str,

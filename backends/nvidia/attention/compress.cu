@@ -14,7 +14,7 @@
 
 constexpr bool IS_CLUSTER = CHUNKS > 1;
 constexpr int SLICES = D / 128, BLOCKS = IS_CLUSTER ? SLICES : 1, WARPS = IS_CLUSTER ? CHUNKS : SLICES;
-// With one block an SM, the GPU has room for fewer clusters than it has SMs for.
+// On an SM. With a single block on each, clusters of four would leave SMs empty and need a second wave.
 constexpr int RESIDENT_WARPS = IS_CLUSTER ? 24 : HAS_ONE_ROW ? 12 : 16;
 constexpr int MOST_PREFETCHED_WINDOWS = 8;  // Of the long ones. More are bound by bandwidth, and slower for it.
 
@@ -143,6 +143,18 @@ extern "C" __global__ void
   };
   NewToken token;
   Epilogue epilogue;
+  auto compress = [&](Source source, long long position, long long slot, int windows) {
+    if (IS_CLUSTER) cluster_arrive_relaxed();  // The block has started, and has done with the last window.
+    if (!IS_CLUSTER) epilogue.load(norm_weight, cos_sin, first_position(position), column);
+    Pool pool = pool_chunk(source, ape, chunk, column);
+    if (IS_CLUSTER) {
+      if (chunk == 0) epilogue.load(norm_weight, cos_sin, first_position(position), column);
+      cluster_wait();
+      join_chunks(pool, chunk);
+    }
+    if (chunk == 0)
+      epilogue.store(pool, eps, cache + slot / PAGE_SIZE * cache_stride, slot % PAGE_SIZE, column, windows);
+  };
 
   if (IS_CLUSTER && threadIdx.x == 0) has_squares.init(1);
   if (const int row = first_row + threadIdx.x; threadIdx.x < span && row < rows) {
@@ -197,6 +209,22 @@ extern "C" __global__ void
   if (state_slot < state_capacity) token.store(t, state, state_slot, column);
   if (stores_an_entry(position, slot))
     epilogue.store(pool, eps, cache + slot / PAGE_SIZE * cache_stride, slot % PAGE_SIZE, column, 0);
+#elif HAS_ONE_ROW
+  // A long one needs the registers, so its guesses are checked first.
+  const long long true_position = load_index<POSITION_BYTES>(positions, row);
+  const int true_request = load_index<4>(requests, row);
+  const long long state_slot = load_index<STATE_SLOT_BYTES>(state_slots, row);
+  const long long slot = load_index<SLOT_BYTES>(slots, row);
+  if (ends_a_window(position)) lookup = look_up(t, row, position, request, index);
+  if (stores_an_entry(true_position, slot)) {
+    if (position != true_position || request != true_request)
+      lookup = look_up(t, row, true_position, true_request, index);
+    compress(source_of(t, row, true_position, true_request, index, lookup), true_position, slot, 0);
+  }
+  if (chunk == CHUNKS - 1 && state_slot < state_capacity) {
+    token.load(t, ape, row, phase_of(true_position), column);
+    token.store(t, state, state_slot, column);
+  }
 #else
   const int end = min(first_row + span, rows);
   int windows = 0;
@@ -213,18 +241,8 @@ extern "C" __global__ void
     for (; ending; ending &= ending - 1, ++windows) {
       const int owner = __ffs(ending) - 1, request = __shfl_sync(ALL_LANES, my_request, owner), row = first + owner;
       const long long position = __shfl_sync(ALL_LANES, my_position, owner);
-      if (IS_CLUSTER) cluster_arrive_relaxed();  // The block has started, and has done with the last window.
       const Source source = source_of(t, row, position, request, index, look_up(t, row, position, request, index));
-      if (!IS_CLUSTER) epilogue.load(norm_weight, cos_sin, first_position(position), column);
-      Pool pool = pool_chunk(source, ape, chunk, column);
-      if (IS_CLUSTER) {
-        if (chunk == 0) epilogue.load(norm_weight, cos_sin, first_position(position), column);
-        cluster_wait();
-        join_chunks(pool, chunk);
-      }
-      const long long slot = __shfl_sync(ALL_LANES, my_slot, owner);
-      if (chunk == 0)
-        epilogue.store(pool, eps, cache + slot / PAGE_SIZE * cache_stride, slot % PAGE_SIZE, column, windows);
+      compress(source, position, __shfl_sync(ALL_LANES, my_slot, owner), windows);
     }
     for (; kept; kept &= kept - 1) {
       const int owner = __ffs(kept) - 1;

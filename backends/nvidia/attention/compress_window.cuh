@@ -111,9 +111,15 @@ __device__ inline void add_to(Pool& pool, const Pool (&parts)[N]) {
   }
 }
 
+#if CHUNKS > 1
+#define TOKEN_CACHING ".L1::no_allocate"  // Measured to be faster for long windows.
+#else
+#define TOKEN_CACHING ""
+#endif
+
 __device__ inline Float4 load_from(const float* pointer, int lane, int column) {
   Float4 vector;
-  asm volatile("ld.global.v4.f32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global" TOKEN_CACHING ".v4.f32 {%0,%1,%2,%3}, [%4];"
                : "=f"(vector.at[0]), "=f"(vector.at[1]), "=f"(vector.at[2]), "=f"(vector.at[3])
                : "l"(__shfl_sync(ALL_LANES, (long long)pointer, lane) + 4 * column)
                : "memory");
