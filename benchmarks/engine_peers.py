@@ -128,7 +128,7 @@ def sglang_compressor(call: Call) -> Run:
     # A row of the plan: the length, the token's place in the state, the earlier page and the last.
     rows = torch.stack([call.values["positions"] + 1, last * ratio + ratio - 1, requests * windows, last], 1)
     plan, ape = kernels.CompressorDecodePlan(ratio, rows.int().view(torch.uint8)), call.values["ape"].view(-1, d)
-    store = {"freq_cis": _complex_table(call), "out_loc": _slots(call), "kvcache": _padded_cache(call)}
+    store: dict[str, Any] = {"freq_cis": _complex_table(call), "out_loc": _slots(call), "kvcache": _padded_cache(call)}
     store |= {"norm_weight": call.values["norm_weight"].float(), "norm_eps": 1e-6, "page_size": call.case["page_size"]}
 
     def run(*tensors: Tensor) -> None:
@@ -232,7 +232,8 @@ def triton_kernels(call: Call) -> Run:
     modules = "tensor", "tensor_details.layout", "matmul_ogs", "matmul_ogs_details.opt_flags", "routing"
     tensor, layout, ogs, flags, routing = (importlib.import_module(f"triton_kernels.{name}") for name in modules)
     flags.update_opt_flags_constraints({"split_k": 1})
-    experts, k, routes = call.case["E"], call.case["k"], {}
+    experts, k = call.case["E"], call.case["k"]
+    routes: dict[int, tuple[Any, ...]] = {}
 
     def swizzled(plain: Tensor, make_layout: Callable[..., Any], dtype: Any = None, **options: Any) -> Any:
         kind, settings = make_layout(mx_axis=1, **options)
