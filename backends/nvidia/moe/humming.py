@@ -87,8 +87,8 @@ def _launcher(target: Target, x: Tensor, w13: Any, w2: Any, ids: Tensor, limit: 
         x, w13, w2, weights, ids, w13_scale, w2_scale, addend, out = tensors
         order, _, offsets, _ = sort(ids)
         tiles = {tile: tiling(order, offsets) for tile, tiling in tilings.items()}
-        rows = quantise(x, None) if is_fp8 else (x, None)
-        hidden = activate(up(*rows, w13, w13_scale, **tiles[up.tile]), ids)
+        rows, row_scales = quantise(x, None) if is_fp8 else (x, None)
+        hidden = activate(up(rows, row_scales, w13, w13_scale, **tiles[up.tile]), ids)
         combine(down(*hidden, w2, w2_scale, **tiles[down.tile]), None, weights, ids, addend, out)
 
     return run
