@@ -59,7 +59,7 @@ def test_a_lone_key_comes_back_exactly_whatever_its_scales(device, kernel, rows,
     slots = torch.full((rows, 300), -1, dtype=torch.int32, device=device)
     slots[:, 200] = written
     result = ops.sparse_mla_decode(q, cache, slots, softmax_scale=1.0, window_fp8_dtype=fp8_dtype)
-    assert torch.equal(result, gathered(cache, written, q.dtype, fp8_dtype)[:, None].expand_as(q))
+    assert torch.equal(result.float(), gathered(cache, written, torch.float32, fp8_dtype)[:, None].expand_as(q))
 
 
 @pytest.mark.parametrize("case", [{"heads": 128}, {"S": 3, "heads": 30, "page_size": 5, "dtype": "float16"}], ids=str)

@@ -1,6 +1,7 @@
 // The two warpgroups that attend to the tiles of stream.cuh, and the block that they are part of.
 //
-// Each keeps 256 of the 512 columns of the sums. They score the tiles in turn, and hand their weights to each other.
+// Each keeps 256 of the 512 columns of the sums. Of a pair of tiles, each scores one and hands its weights to the
+// other. So the tensor cores have one warpgroup's work while the other does its softmax.
 //
 // Defined before it is included: what stream.cuh needs, HEADS, and QUERIES of a request, each seeing one more key.
 
@@ -9,18 +10,17 @@
 
 constexpr int ROWS = QUERIES * HEADS, ROW_BLOCKS = (ROWS + TILE - 1) / TILE, BLOCK_THREADS = 512;
 
-__device__ inline Weights score(Stream& stream, unsigned n, unsigned items, float score_scale, bool& is_last) {
+__device__ inline Weights score(Stream& stream, unsigned n, unsigned items, float score_scale) {
   Accumulator scores;
   const unsigned queries = smem_descriptor(stream.queries->bytes), keys = smem_descriptor(stream.keys[n % 2]->bytes);
   stream.queries_full.wait(items % 2);
 #pragma unroll
   for (int box = 0; box < BOXES; ++box) {
-    if (box == 0 || box == 4) stream.full[n % 2][box / 4].wait(n / 2 % 2), wgmma_fence();
+    if (box == 0 || box == 4) stream.full[n % 2][box / 4].wait(n / 2 % 2), fence_shared_for_async(), wgmma_fence();
     scores.wgmma(queries + box * BOX_BYTES / 16, keys + box * BOX_BYTES / 16, box > 0);
   }
   wgmma_commit();
-  const Plan& plan = stream.await_plan(n);
-  is_last = plan.is_last;
+  const Plan& plan = stream.plans[n % PLANS];
   unsigned long long seen[2] = {plan.is_key, plan.is_key};
 #pragma unroll
   for (int r = 0; r < 2 && QUERIES > 1; ++r) {
@@ -58,34 +58,13 @@ struct Attender {
     if (threadIdx.x % 32 == 0) stream.plan_free[n % PLANS].arrive();
   }
 
-  // These two return the item's last tile, which they have not released. A tile at a time leaves the loaders the most
-  // time for the next.
-  __device__ unsigned attend_singly(unsigned n, unsigned items, float score_scale) {
-    for (;; ++n) {
-      Weights weights;
-      bool is_last;
-      if (n % 2 == half) {
-        weights = score(stream, n, items, score_scale, is_last);
-        stream.handed.put(weights), tell_partner(half);
-      } else {
-        is_last = stream.await_plan(n).is_last;
-        await_partner(1 - half), weights = stream.handed.get();
-      }
-      is_last = __any_sync(ALL_LANES, is_last);
-      if (is_last) stream.queries_free.arrive_as_warp();
-      fold(weights, n);
-      if (is_last) return n;
-      release(n);
-    }
-  }
-  // The tensor cores have one warpgroup's work while the other does its softmax.
-  __device__ unsigned attend_in_pairs(unsigned n, unsigned items, float score_scale) {
+  // Returns the item's last tile, which it has not released.
+  __device__ unsigned attend(unsigned n, unsigned items, float score_scale) {
     for (;; n += 2) {
       const bool is_pair = uniform(!stream.await_plan(n).is_last);
       const bool is_last = !is_pair || uniform(stream.await_plan(n + 1).is_last);
       Weights weights = {};
-      bool unused;
-      if (half == 0 || is_pair) weights = score(stream, n + half, items, score_scale, unused);
+      if (half == 0 || is_pair) weights = score(stream, n + half, items, score_scale);
       if (is_last) stream.queries_free.arrive_as_warp();
       if (half == 0) {
         stream.handed.put(weights), tell_partner(0);
@@ -147,7 +126,7 @@ struct Attender {
 __device__ inline void attend_to_items(Stream& stream, const float* sinks, float score_scale) {
   for (unsigned n = 0, items = 0; uniform(stream.await_plan(n).exists); ++n, ++items) {
     Attender attender = {stream, uniform(threadIdx.x / 128)};
-    n = IS_PACKED ? attender.attend_singly(n, items, score_scale) : attender.attend_in_pairs(n, items, score_scale);
+    n = attender.attend(n, items, score_scale);
     attender.store(n, sinks);
   }
 }
@@ -159,15 +138,16 @@ __device__ inline void run_stream(const TensorMap& query_map, PlanItems plan, Us
   Stream& stream = streams[0];
   if (threadIdx.x == 64) prefetch_tensor_map(query_map);
   stream.init();
-  const int warp = uniform(threadIdx.x / 32);
-  if (warp < 8) {
+  pdl_wait_then_release();
+  const int warpgroup = uniform(threadIdx.x / 128);
+  if (warpgroup < 2) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
-    pdl_wait_then_release();
     use(stream);
+  } else if (warpgroup == 2) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
+    load_tiles(stream, query_map);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
-    pdl_wait_then_release();
-    if (warp < 8 + LOADERS) return load_tiles(stream, query_map, warp - 8);
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     Planner planner = {stream, query_map};
     plan(planner);
     planner.finish();

@@ -33,18 +33,18 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
                     partial_row = (in_group * room + split) * ROWS + first_row;
     const Item item = splits.count == 1 ? Item{out + own_row * V, nullptr, request, first_row}
                                         : Item{partials + partial_row * V, softmaxes + partial_row, request, first_row};
-    auto is_key = [&](int tile, int place) { return tile * TILE + place < splits.length; };
-    auto read = [&](int tile, int place) {
-      return is_key(tile, place) ? page_table[request * table_width + (unsigned)(tile * TILE + place) / PAGE_SIZE] : 0;
-    };
-    auto locate = [&](int tile, int place, unsigned listed) {
-      const unsigned page = min(listed, (unsigned)last_page);  // Whatever the table holds.
-      return Token{kv_cache + page * page_stride + (unsigned)(tile * TILE + place) % PAGE_SIZE * token_stride, 0,
-                   is_key(tile, place)};
-    };
     planner.add(item, q + own_row * ROW_BYTES, min(TILE, ROWS - first_row), first,
-                min(first + splits.each, splits.tiles), read, locate,
-                [&](int tile) { return splits.length - (S - 1) - tile * TILE; });
+                min(first + splits.each, splits.tiles), [&](int tile, const char*(&tokens)[2], int (&)[2]) {
+#pragma unroll
+                  for (int i = 0; i < 2; ++i) {
+                    const unsigned token = tile * TILE + 32 * i + threadIdx.x % 32;
+                    const bool is_key = token < splits.length;
+                    const unsigned listed = is_key ? page_table[request * table_width + token / PAGE_SIZE] : 0;
+                    const unsigned page = min(listed, (unsigned)last_page);  // Whatever the table holds.
+                    tokens[i] = is_key ? kv_cache + page * page_stride + token % PAGE_SIZE * token_stride : nullptr;
+                  }
+                  return splits.length - (S - 1) - tile * TILE;
+                });
   };
   // Items go by request, then split, then block of rows. A lane counts the splits of one request in 32.
   auto plan = [&](Planner& planner) {

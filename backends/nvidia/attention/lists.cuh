@@ -4,7 +4,7 @@
 // lengths.
 
 #pragma once
-#include "token.cuh"
+#include "unpack.cuh"
 
 constexpr int VALUE_BYTES = 576;
 
@@ -18,6 +18,29 @@ __device__ inline void load_if(bool is_wanted, unsigned& word, const char* from)
                : "+r"(word)
                : "l"(from), "r"((int)is_wanted));
 }
+
+// Never a branch, which would keep the loads of several tokens from overlapping.
+__device__ inline int either(bool is_first, int first, int second) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.b32 %0, %0, %1, p; }"
+      : "+r"(first)
+      : "r"(second), "r"((int)is_first));
+  return first;
+}
+template <typename Wide>
+__device__ inline Wide either_wide(bool is_first, Wide first, Wide second) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.b64 %0, %0, %1, p; }"
+      : "+l"(first)
+      : "l"(second), "r"((int)is_first));
+  return first;
+}
+
+struct Token {
+  const char* values;
+  int to_scales;
+  bool is_key;  // Otherwise the others mean nothing.
+
+  __device__ const char* values_or(const char* hole) const { return either_wide(is_key, values, hole); }
+};
 
 // Strides are in bytes. Loads bypass L1, so that a kernel may read a list as soon as it is final.
 struct List {
@@ -42,19 +65,17 @@ struct List {
     __syncthreads();
     return __reduce_max_sync(ALL_LANES, ends[threadIdx.x % 8]);
   }
-  // The first entries, 16 to a thread.
-  __device__ void prefetch(long long row, int thread) const {
-    if (lens && thread == 0) prefetch_l2(lens + row);
-    if (16 * thread < width) prefetch_l2(entry(row, 16 * thread));
+  // What a block needs first.
+  __device__ void prefetch(long long row) const {
+    if (lens && threadIdx.x == 0) prefetch_l2(lens + row);
+    if (8 * threadIdx.x < width) prefetch_l2(entry(row, 8 * threadIdx.x));
   }
 };
 
 struct Lists {
   List window, compressed;
 
-  __device__ void prefetch(long long row, int thread = threadIdx.x) const {
-    window.prefetch(row, thread), compressed.prefetch(row, thread);
-  }
+  __device__ void prefetch(long long row) const { window.prefetch(row), compressed.prefetch(row); }
 };
 
 // A kernel's tensors after q, its first scalars, and the `Lists` of them.

@@ -11,7 +11,6 @@
 #include "lists.cuh"
 #include "pipeline.cuh"
 #include "softmax.cuh"
-#include "unpack.cuh"
 
 constexpr int D = 512, TILE = 16, WARPS = 8, OWN_HEADS = 8 * OCTETS, HEAD_BLOCKS = (HEADS + OWN_HEADS - 1) / OWN_HEADS;
 constexpr int PAIRS = (ROUND + 1) / 2;  // Of tiles. A lane looks after one token of each.
@@ -56,12 +55,12 @@ struct RoundSlots {
   }
 };
 
-// A warp's columns of a tile. A lane has 16 neighbours of every eighth token.
-struct Tile {
-  unsigned pairs[2][8];
+// A warp's columns of a round. A lane has 16 neighbours of every eighth token.
+struct Keys {
+  unsigned pairs[2 * ROUND][8];
+  bool is_key[PAIRS];
 };
 
-// The same of a round, as they are stored.
 struct StoredKeys {
   Uint4 parts[2 * ROUND][2];
   int scales[PAIRS];
@@ -87,32 +86,34 @@ struct StoredKeys {
                      : "l"(values + either(own.is_key, own.to_scales, 0) + warp));
     }
   }
-  // Returns whether `unpack` has to settle what is owed. `shift(j)` is that of this lane's token in pair j.
+  // Only the first `count` tiles are quantised. `shift(j)` is that of this lane's token in pair j.
   template <typename Shift>
-  __device__ bool add_shifts(Shift shift) {
-    int largest = 0;
+  __device__ Keys unpack(int count, Shift shift) const {
+    Keys keys;
+    int largest = 0, own[PAIRS];
 #pragma unroll
-    for (int j = 0; j < PAIRS; ++j) scales[j] += shift(j), largest = max(largest, scales[j]);
-    return __any_sync(ALL_LANES, largest > LARGEST_EXPONENT);
-  }
-  __device__ Tile unpack(int tile, bool is_quantised, bool owes) const {
-    Tile keys;
-    int exponents[2];
+    for (int j = 0; j < PAIRS; ++j)
+      own[j] = scales[j] + shift(j), largest = max(largest, own[j]), keys.is_key[j] = is_key[j];
+    auto exponent = [&](int n) { return __shfl_sync(ALL_LANES, own[n / 4], n % 4 * 8 + threadIdx.x % 32 / 4); };
 #pragma unroll
-    for (int n = 0; n < 2; ++n)
-      exponents[n] = __shfl_sync(ALL_LANES, scales[tile / 2], tile % 2 * TILE + 8 * n + threadIdx.x % 32 / 4);
-    if (is_quantised) {
-#pragma unroll
-      for (int i = 0; i < 16; ++i)
-        keys.pairs[i / 8][i % 8] = unpacked(parts[2 * tile + i / 8][0], i / 4 % 2, exponents[i / 8]).pair[i % 4];
-      if (__builtin_expect(owes, 0)) {
+    for (int n = 0; n < 2 * ROUND; n += 2) {
+      const int exponents[] = {exponent(n), exponent(n + 1)};
+      if (IS_PACKED && n / 2 < count) {
 #pragma unroll
         for (int i = 0; i < 16; ++i)
-          keys.pairs[i / 8][i % 8] = with_what_is_owed(keys.pairs[i / 8][i % 8], exponents[i / 8]);
-      }
-    } else {
+          keys.pairs[n + i / 8][i % 8] = unpacked(parts[n + i / 8][0], i / 4 % 2, exponents[i / 8]).pair[i % 4];
+      } else {
 #pragma unroll
-      for (int i = 0; i < 16; ++i) keys.pairs[i / 8][i % 8] = parts[2 * tile + i / 8][i / 4 % 2].pair[i % 4];
+        for (int i = 0; i < 16; ++i) keys.pairs[n + i / 8][i % 8] = parts[n + i / 8][i / 4 % 2].pair[i % 4];
+      }
+    }
+    if (IS_PACKED && __builtin_expect(count > 0 && __any_sync(ALL_LANES, largest > LARGEST_EXPONENT), 0)) {
+#pragma unroll
+      for (int n = 0; n < 2 * ROUND; ++n) {
+        const int large = exponent(n);
+#pragma unroll
+        for (int p = 0; p < 8; ++p) keys.pairs[n][p] = with_what_is_owed(keys.pairs[n][p], large);
+      }
     }
     return keys;
   }
@@ -162,25 +163,23 @@ struct Attention {
     for (int i = 0; i < 2 * OCTETS; ++i) queries[i / 2][i % 2] = shared.queries[i / 2][i % 2][threadIdx.x];
   }
 
-  // It turns the keys into values meanwhile.
-  __device__ void score(Tile& keys, int tile) {
-    const int lane = threadIdx.x % 32;
-    float products[OCTETS][4] = {};
+  __device__ void score(const Keys& keys, int tile) {
+    const int lane = threadIdx.x % 32, n = 2 * tile;
 #pragma unroll
-    for (int p = 0; p < 8; p += 2)
+    for (int o = 0; o < OCTETS; ++o) {
+      float products[4] = {};
 #pragma unroll
-      for (int o = 0; o < OCTETS; ++o)
-        mma_m16n8k16(products[o], {keys.pairs[0][p], keys.pairs[1][p], keys.pairs[0][p + 1], keys.pairs[1][p + 1]},
+      for (int p = 0; p < 8; p += 2)
+        mma_m16n8k16(products, {keys.pairs[n][p], keys.pairs[n + 1][p], keys.pairs[n][p + 1], keys.pairs[n + 1][p + 1]},
                      queries[o][p / 4].pair[p % 4], queries[o][p / 4].pair[p % 4 + 1]);
 #pragma unroll
-    for (int i = 0; i < 16; ++i) keys.pairs[i / 8][i % 8] = transposed(keys.pairs[i / 8][i % 8]);
-#pragma unroll
-    for (int i = 0; i < 4 * OCTETS; ++i)
-      shared.products[threadIdx.x / 32][i / 4 * 8 + lane % 4 * 2 + i % 2][TILE * tile + lane / 4 + i / 2 % 2 * 8] =
-          products[i / 4][i % 4];
+      for (int i = 0; i < 4; ++i)
+        shared.products[threadIdx.x / 32][8 * o + lane % 4 * 2 + i % 2][TILE * tile + lane / 4 + i / 2 * 8] =
+            products[i];
+    }
   }
 
-  __device__ void weigh(const bool (&is_key)[PAIRS], float score_scale) {
+  __device__ void weigh(const Keys& keys, float score_scale) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int o = 0; o < OCTETS; ++o) {
@@ -190,14 +189,17 @@ struct Attention {
       for (int j = 0; j < PAIRS; ++j) {
         auto part = [&](int warp) { return shared.products[warp][head][32 * j + lane]; };
         const float product = (part(0) + part(1) + (part(2) + part(3))) + (part(4) + part(5) + (part(6) + part(7)));
-        scores[j] = __int_as_float(either(is_key[j], __float_as_int(__fmul_rn(product, score_scale)), 0xff800000));
+        scores[j] = __int_as_float(either(keys.is_key[j], __float_as_int(__fmul_rn(product, score_scale)), 0xff800000));
         largest = fmaxf(largest, scores[j]);
       }
       largest = max_of_warp(largest);
       const float decay = exp2_approx(row_maxima[o] - largest);
       shared.decays[head] = decay, row_maxima[o] = largest, row_sums[o] = __fmul_rn(row_sums[o], decay);
 #pragma unroll
-      for (int j = 0; j < PAIRS; ++j) shared.weights[head][32 * j + lane] = pack(exp2_approx(scores[j] - largest), 0.f);
+      for (int j = 0; j < PAIRS; ++j) {
+        const float weight = exp2_approx(scores[j] - largest);
+        shared.weights[head][32 * j + lane] = pack(weight, 0.f), row_sums[o] += weight;
+      }
     }
   }
 
@@ -210,22 +212,24 @@ struct Attention {
     }
   }
 
-  __device__ void mix(const Tile& values, int tile, const unsigned (&weights)[OCTETS][PAIRS][4]) {
+  __device__ void mix(const Keys& keys, int tile, const unsigned (&weights)[OCTETS][PAIRS][4]) {
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
-      unsigned columns[4];
+      unsigned values[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) columns[i] = values.pairs[i / 2][2 * m + i % 2];
+      for (int i = 0; i < 4; ++i) values[i] = transposed(keys.pairs[2 * tile + i / 2][2 * m + i % 2]);
 #pragma unroll
       for (int o = 0; o < OCTETS; ++o)
-        mma_m16n8k16(sums[o][m], columns, weights[o][tile / 2][tile % 2 * 2], weights[o][tile / 2][tile % 2 * 2 + 1]);
+        mma_m16n8k16(sums[o][m], values, weights[o][tile / 2][tile % 2 * 2], weights[o][tile / 2][tile % 2 * 2 + 1]);
     }
   }
 
-  // Of the tiles that were scored.
-  __device__ void add(const Tile (&values)[ROUND], const bool (&is_key)[PAIRS], float score_scale) {
+  // The first `count` tiles have all the keys.
+  __device__ void add(const Keys& keys, int count, float score_scale) {
+#pragma unroll
+    for (int tile = 0; tile < ROUND; ++tile) score(keys, tile);
     __syncthreads();
-    weigh(is_key, score_scale);
+    weigh(keys, score_scale);
     __syncthreads();
     decay();
     unsigned weights[OCTETS][PAIRS][4];
@@ -234,18 +238,7 @@ struct Attention {
       ldmatrix_x4(weights[i / PAIRS][i % PAIRS],
                   &shared.weights[i / PAIRS * 8 + threadIdx.x % 8][i % PAIRS * 32 + threadIdx.x % 32 / 8 * 8]);
 #pragma unroll
-    for (int tile = 0; tile < ROUND; ++tile) mix(values[tile], tile, weights);
-    // A column of ones adds up the weights. Lanes with lane % 4 == warp / 2 get those of this warp's heads.
-    const unsigned ones = pack(1.f, 1.f);
-#pragma unroll
-    for (int o = 0; o < OCTETS; ++o) {
-      float added[4] = {};
-#pragma unroll
-      for (int tile = 0; tile < ROUND; ++tile)
-        mma_m16n8k16(added, {ones, ones, ones, ones}, weights[o][tile / 2][tile % 2 * 2],
-                     weights[o][tile / 2][tile % 2 * 2 + 1]);
-      row_sums[o] += threadIdx.x / 32 % 2 ? added[1] : added[0];
-    }
+    for (int tile = 0; tile < ROUND && tile < count; ++tile) mix(keys, tile, weights);
   }
 
   // Each block gets every softmax, and its pieces of the sums. A piece has one of a lane's heads, in half of its
@@ -261,9 +254,11 @@ struct Attention {
     }
 #pragma unroll
     for (int o = 0; o < OCTETS; ++o) {
-      const float2 softmax = {row_maxima[o], row_sums[o]};
-      if (lane % 4 == warp / 2 && lane / 4 < SPLITS)
-        send(lane / 4, &shared.softmaxes[split][8 * o + warp], softmax, shared.handed_over);
+#pragma unroll
+      for (int distance = 1; distance < 32; distance *= 2)
+        row_sums[o] += __shfl_xor_sync(ALL_LANES, row_sums[o], distance);
+      if (lane < SPLITS)
+        send(lane, &shared.softmaxes[split][8 * o + warp], float2{row_maxima[o], row_sums[o]}, shared.handed_over);
     }
     if (SPLITS == 1)
       __syncthreads();
@@ -340,8 +335,6 @@ extern "C" __global__ void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS
     attention.queries[o][0] = load((const char*)from), attention.queries[o][1] = load((const char*)from + 16);
     attention.row_maxima[o] = LOWEST_SCORE;
   }
-  auto load_sink = [&] { return sinks ? sinks[min(own_head, HEADS - 1)] : minus_infinity(); };
-  float sink = FETCHES_AHEAD ? 0.f : load_sink();
   StoredKeys fetched;
   if (FETCHES_AHEAD) {
     const RoundSlots next(tiles, split + ROUND * SPLITS);
@@ -356,33 +349,20 @@ extern "C" __global__ void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS
   for (int first = split;; first += ROUND * SPLITS) {
     if (!FETCHES_AHEAD) fetched.fetch(tiles, slots, warp, is_quantised);
     const int count = (tiles.count() - first + SPLITS - 1) / SPLITS;
-    const bool owes = IS_PACKED && fetched.add_shifts([&](int j) { return tiles.shift(RoundSlots::tile(first, j)); });
-    Tile keys[ROUND];
-    bool is_key[PAIRS];
-#pragma unroll
-    for (int j = 0; j < PAIRS; ++j) is_key[j] = fetched.is_key[j];
+    const Keys keys = fetched.unpack(!is_quantised   ? 0
+                                     : FETCHES_AHEAD ? ROUND
+                                                     : count,
+                                     [&](int j) { return tiles.shift(RoundSlots::tile(first, j)); });
     if (FETCHES_AHEAD) {
-#pragma unroll
-      for (int tile = 0; tile < ROUND; ++tile) keys[tile] = fetched.unpack(tile, is_quantised, owes);
       fetched.fetch(tiles, slots, warp, is_quantised), slots = {tiles, first + 2 * ROUND * SPLITS};
-    }
-    if (!FETCHES_AHEAD || __any_sync(ALL_LANES, is_key[0])) {
-      if (FETCHES_AHEAD) attention.recall_queries();
-#pragma unroll
-      for (int tile = 0; tile < ROUND; ++tile) {
-        if (!FETCHES_AHEAD && tile >= count)
-          keys[tile] = {};
-        else {
-          if (!FETCHES_AHEAD) keys[tile] = fetched.unpack(tile, is_quantised, owes);
-          attention.score(keys[tile], tile);
-        }
-      }
-      attention.add(keys, is_key, score_scale);
+      if (__any_sync(ALL_LANES, keys.is_key[0])) attention.recall_queries(), attention.add(keys, ROUND, score_scale);
+    } else {
+      attention.add(keys, count, score_scale);
     }
     if (count <= ROUND) break;
     if (!FETCHES_AHEAD) slots = {tiles, first + ROUND * SPLITS};
   }
-  if (FETCHES_AHEAD) sink = load_sink();
+  const float sink = sinks ? sinks[min(own_head, HEADS - 1)] : minus_infinity();
   attention.hand_over(split);
   if (warp < WARPS * PIECES / SPLITS) finish(shared, split, sink, own_head < HEADS, out + (row * HEADS + own_head) * D);
 }

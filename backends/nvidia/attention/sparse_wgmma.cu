@@ -7,7 +7,7 @@
 // Defined by the caller: HEADS, IS_PACKED and IS_FP16.
 
 constexpr int BOXES = 8, QUERIES = 1;
-constexpr bool MAY_BE_WIDE = true, WINDOW_MAY_END = true, PREFETCHES = IS_PACKED;
+constexpr bool MAY_BE_WIDE = true, WINDOW_MAY_END = true, PREFETCHES = true;
 
 #include "attend.cuh"
 #include "lists.cuh"
@@ -18,18 +18,22 @@ __device__ void plan_rows(Planner& planner, const Lists& lists, const char* q, i
   for (unsigned index = blockIdx.x; index < rows * splits * ROW_BLOCKS; index += gridDim.x) {
     const int row = index / ROW_BLOCKS / splits, split = index / ROW_BLOCKS % splits;
     const RowTiles<TILE> tiles(lists, row);
-    if (splits == 1) lists.prefetch(min((index + gridDim.x) / ROW_BLOCKS, rows - 1u), threadIdx.x % 32);
     const int each = (tiles.count() + splits - 1) / splits, first = split * each,
               end = min(first + each, tiles.count());
     if (SKIPS_EMPTY && end <= first) continue;
     Item item = {nullptr, nullptr, row, (int)(index % ROW_BLOCKS * TILE)};
     place(item, index / ROW_BLOCKS, first);
     const char* queries = q + ((long long)row * HEADS + item.first_row) * ROW_BYTES;
-    planner.add(
-        item, queries, min(TILE, HEADS - item.first_row), first, max(end, first + 1),
-        [&](int tile, int place) { return tiles.slot(tile, place); },
-        [&](int tile, int place, Slot slot) { return tiles.token(tile, place, slot); },
-        [&](int tile) { return tiles.shift(tile); });
+    planner.add(item, queries, min(TILE, HEADS - item.first_row), first, max(end, first + 1),
+                [&](int tile, const char*(&tokens)[2], int (&to_scales)[2]) {
+                  const Slot slots[] = {tiles.slot(tile, threadIdx.x % 32), tiles.slot(tile, 32 + threadIdx.x % 32)};
+#pragma unroll
+                  for (int i = 0; i < 2; ++i) {
+                    const Token token = tiles.token(tile, 32 * i + threadIdx.x % 32, slots[i]);
+                    tokens[i] = token.values_or(nullptr), to_scales[i] = token.to_scales;
+                  }
+                  return tiles.shift(tile);
+                });
   }
 }
 
@@ -74,8 +78,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
   auto score_tiles = [&](Stream& stream) {
     for (unsigned n = 0; uniform(stream.await_plan(n).exists); ++n) {
       if (n % 2 == uniform(threadIdx.x / 128)) {
-        bool is_last;
-        const Weights scored = score(stream, n, 0, score_scale, is_last);
+        const Weights scored = score(stream, n, 0, score_scale);
         stream.empty[n % 2][0].arrive_as_warp(), stream.empty[n % 2][1].arrive_as_warp();
         ((StoredWeights*)stream.plans[n % PLANS].item.out)[n].put(scored);
       }

@@ -1,5 +1,5 @@
-// Streams tiles of keys through shared memory, for a block of 16 warps. One plans: it knows the op, runs ahead, and
-// writes down where each tile's keys are. Seven load them. The two warpgroups of attend.cuh use them.
+// Streams tiles of keys through shared memory, for a block of four warpgroups. One plans: it knows the op, runs ahead,
+// and writes down where each tile's keys are. One loads them. The two of attend.cuh use them.
 //
 // There is room for only two tiles, so each is handed over and back in halves: the first 256 columns, and the rest.
 //
@@ -7,11 +7,9 @@
 
 #pragma once
 #include "tile.cuh"
-#include "token.cuh"
 #include "unpack.cuh"
 
-constexpr int PLANS = 4, ROW_BYTES = BOXES * STEP_BYTES;
-constexpr int LOADERS = PACKED_GROUPS, FIRST_LOADERS = 4;  // Warps; and those of the first half.
+constexpr int PLANS = 4, ROW_BYTES = BOXES * STEP_BYTES, STORED_BYTES = IS_PACKED ? 576 : ROW_BYTES;
 
 // Up to 64 query rows, over a run of tiles.
 struct Item {
@@ -21,8 +19,8 @@ struct Item {
 };
 
 struct Plan {
-  const char* tokens[TILE];                       // Null for a hole.
-  unsigned char scales[IS_PACKED ? TILE : 1][8];  // They arrive later than the rest.
+  const char* tokens[TILE];  // Null for a hole.
+  int to_scales[IS_PACKED ? TILE : 2];
   unsigned long long is_key;
   Item item;
   int detail;  // The shift of a packed tile's exponents. Where queries differ, the keys that the first one sees.
@@ -33,14 +31,15 @@ struct Plan {
 struct Stream {
   Box queries[BOXES], keys[2][BOXES];
   StoredWeights handed;
+  Uint4 staged[IS_PACKED ? 8 : 1][IS_PACKED ? 128 : 1];
+  uint2 staged_scales[2][IS_PACKED ? 128 : 1];
   Plan plans[PLANS];
-  Mbarrier planned[PLANS], has_scales[PLANS], plan_free[PLANS], full[2][2], empty[2][2], queries_full, queries_free;
+  Mbarrier planned[PLANS], plan_free[PLANS], full[2][2], empty[2][2], queries_full, queries_free;
 
   __device__ void init() {
     if (threadIdx.x < 4) {
-      planned[threadIdx.x].init(1), has_scales[threadIdx.x].init(32), plan_free[threadIdx.x].init(8);
-      full[threadIdx.x / 2][threadIdx.x % 2].init(threadIdx.x % 2 ? LOADERS - FIRST_LOADERS : FIRST_LOADERS);
-      empty[threadIdx.x / 2][threadIdx.x % 2].init(4);
+      planned[threadIdx.x].init(1), plan_free[threadIdx.x].init(8);
+      full[threadIdx.x / 2][threadIdx.x % 2].init(4), empty[threadIdx.x / 2][threadIdx.x % 2].init(4);
     }
     if (threadIdx.x == 32) queries_full.init(1), queries_free.init(8);
     __syncthreads();
@@ -62,136 +61,169 @@ __device__ inline void prefetch_l2(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
+// Each warp goes through all of the block's items, and plans every fourth tile.
 struct Planner {
   Stream& stream;
   const TensorMap& query_map;
   unsigned n = 0;
 
-  // `read(tile, place)` starts to read what says where a key is, and `locate(tile, place, that)` makes a `Token` of it.
-  template <typename Read, typename Locate, typename Detail>
-  __device__ void add(const Item& item, const char* queries, int rows, int first, int end, Read read, Locate locate,
-                      Detail detail) {
-    const int lane = threadIdx.x % 32;
-    decltype(read(0, 0)) entries[] = {read(first, lane), read(first, 32 + lane)};
-    if (lane == 0)
-      n == 0 ? stream.load_queries(query_map, item.request, item.first_row) : prefetch_l2(queries, rows * ROW_BYTES);
-    __syncwarp();
-#pragma unroll 1
-    for (int tile = first; tile < end; ++tile, ++n) {
-      const Token tokens[] = {locate(tile, lane, entries[0]), locate(tile, 32 + lane, entries[1])};
-      entries[0] = read(tile + 1, lane), entries[1] = read(tile + 1, 32 + lane);
-      Plan& plan = vacant();
-      plan.tokens[lane] = tokens[0].values_or(nullptr), plan.tokens[32 + lane] = tokens[1].values_or(nullptr);
-      const unsigned long long later_keys = __ballot_sync(ALL_LANES, tokens[1].is_key);
-      plan.is_key = later_keys << 32 | __ballot_sync(ALL_LANES, tokens[0].is_key);
-      plan.item = item, plan.detail = detail(tile);
-      plan.exists = true, plan.is_first = tile == first, plan.is_last = tile == end - 1;
-      stream.planned[n % PLANS].arrive_as_warp();
+  // `fill(tile, tokens, to_scales)` gives keys `lane` and `32 + lane` of a tile, and returns the plan's `detail`.
+  template <typename Fill>
+  __device__ void add(const Item& item, const char* queries, int rows, int first, int end, Fill fill) {
+    const int warp = threadIdx.x / 32 % PLANS, lane = threadIdx.x % 32;
+    if (n == 0 && threadIdx.x % 128 == 96) stream.load_queries(query_map, item.request, item.first_row);
+    if (n > 0 && warp == n % PLANS && lane == 0) prefetch_l2(queries, rows * ROW_BYTES);
+    for (int tile = first + (warp - n) % PLANS; tile < end; tile += PLANS) {
+      const char* tokens[2];
+      int to_scales[2];
+      const int detail = fill(tile, tokens, to_scales);
+      const unsigned own = n + tile - first;
+      Plan& plan = vacant(own);
 #pragma unroll
-      for (int i = 0; i < 2 && IS_PACKED; ++i)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(smem_address(plan.scales[32 * i + lane])),
-                     "l"(tokens[i].values_or(nullptr) + tokens[i].to_scales), "r"(tokens[i].is_key ? 8 : 0)
-                     : "memory");
-      if (IS_PACKED)
-        asm volatile(
-            "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(smem_address(&stream.has_scales[n % PLANS]))
-            : "memory");
+      for (int i = 0; i < 2; ++i) {
+        plan.tokens[32 * i + lane] = tokens[i];
+        if (IS_PACKED) plan.to_scales[32 * i + lane] = to_scales[i];
+      }
+      const unsigned long long later_keys = __ballot_sync(ALL_LANES, tokens[1] != nullptr);
+      plan.is_key = later_keys << 32 | __ballot_sync(ALL_LANES, tokens[0] != nullptr);
+      plan.item = item, plan.detail = detail;
+      plan.exists = true, plan.is_first = tile == first, plan.is_last = tile == end - 1;
+      stream.planned[warp].arrive_as_warp();
+
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        if (PREFETCHES && own > 0 && tokens[i]) {
+          prefetch_l2(tokens[i], STORED_BYTES);
+          if (IS_PACKED) prefetch_l2(tokens[i] + to_scales[i]);
+        }
     }
+    n += end - first;
   }
   __device__ void finish() {
-    Plan& plan = vacant();
+    if (n % PLANS != threadIdx.x / 32 % PLANS) return;
+    Plan& plan = vacant(n);
     plan.tokens[threadIdx.x % 32] = plan.tokens[32 + threadIdx.x % 32] = nullptr, plan.exists = false;
     stream.planned[n % PLANS].arrive_as_warp();
-    asm volatile("cp.async.wait_all;" ::: "memory");
   }
-  __device__ Plan& vacant() {
-    stream.plan_free[n % PLANS].wait(n / PLANS % 2 ^ 1);
-    return stream.plans[n % PLANS];
+  __device__ Plan& vacant(unsigned own) {
+    stream.plan_free[own % PLANS].wait(own / PLANS % 2 ^ 1);
+    return stream.plans[own % PLANS];
   }
 };
 
-// COUNT boxes of 16-bit columns, from this offset in each token. The barrier is held until they are there.
-template <int COUNT, int WARPS>
-__device__ inline void copy_boxes(const Plan& plan, int offset, int warp, Box* boxes, Mbarrier& full) {
-  const int vector = threadIdx.x % 8, in_four = threadIdx.x % 32 / 8;
-#pragma unroll 1
-  for (int first = 8 * warp; first < TILE; first += 8 * WARPS) {
-    const char* tokens[] = {plan.tokens[first + in_four], plan.tokens[first + in_four + 4]};
+// 16-bit columns. A warp has 16 tokens. The barrier is held until they are there.
+template <int FIRST, int END>
+__device__ inline void copy_boxes(const Plan& plan, Box* boxes, Mbarrier& full) {
+  const int first_token = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 8, vector = threadIdx.x % 8;
+  const char* tokens[4];
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
+  for (int i = 0; i < 4; ++i) tokens[i] = plan.tokens[first_token + 4 * i];
 #pragma unroll
-      for (int box = 0; box < COUNT; ++box)
-        copy_or_clear(boxes->address(in_four + 4 * i, vector) + first * STEP_BYTES + box * BOX_BYTES, tokens[i],
-                      offset + box * STEP_BYTES + 16 * vector);
-  }
+  for (int i = 0; i < 4; ++i)
+#pragma unroll
+    for (int box = FIRST; box < END; ++box)
+      copy_or_clear(boxes->address(first_token + 4 * i, vector) + box * BOX_BYTES, tokens[i],
+                    box * STEP_BYTES + 16 * vector);
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(smem_address(&full)) : "memory");
 }
 
-// A warp's group of the next packed tile, as it is stored. A lane has 16 values of every eighth token.
-struct PackedGroup {
-  const int group;
-  Uint4 stored[TILE / 8] = {};
+// The next packed tile, as it is stored. A thread has 16 values of each group, of the two tokens that `query_row`
+// names. The second half waits in registers. The first waits in shared memory: to wait for one load into a register is
+// to wait for all.
+struct PackedTile {
+  static constexpr int LATER = PACKED_GROUPS - 4;
+  Stream& stream;
+  Uint4 later[2][LATER + 2] = {};
+  unsigned later_scales[2];
 
-  __device__ void fetch(const Plan& plan) {
-    const char* tokens[TILE / 8];
+  __device__ void fetch(const Plan& plan, int half) {
+    const int thread = threadIdx.x % 128, offset = thread % 4 * 16;
+    const char* tokens[] = {plan.tokens[query_row(0)], plan.tokens[query_row(1)]};
+    const int to_scales[] = {plan.to_scales[query_row(0)], plan.to_scales[query_row(1)]};
 #pragma unroll
-    for (int i = 0; i < TILE / 8; ++i) tokens[i] = plan.tokens[8 * i + threadIdx.x % 32 / 4];
+    for (int i = 0; i < 2; ++i)
+      if (half == 0) {
+        asm volatile(
+            "cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(smem_address(&stream.staged_scales[i][thread])),
+            "l"(tokens[i] + to_scales[i]), "r"(tokens[i] ? 8 : 0)
+            : "memory");
 #pragma unroll
-    for (int i = 0; i < TILE / 8; ++i)
-      stored[i] = {}, load_unless_hole(stored[i], tokens[i], 64 * group + threadIdx.x % 4 * 16);
+        for (int group = 0; group < 4; ++group)
+          copy_or_clear(smem_address(&stream.staged[4 * i + group][thread]), tokens[i], 64 * group + offset);
+      } else {
+        later[i][LATER] = later[i][LATER + 1] = {};
+#pragma unroll
+        for (int part = 0; part < LATER + 2; ++part)
+          load_unless_hole(later[i][part], tokens[i], 64 * (4 + part) + offset);
+      }
   }
-  __device__ void unpack(const Plan& plan, const Box& box) const {
-    const int first = threadIdx.x % 32 / 4, shift = plan.detail;
-    const unsigned start = box.address(first, threadIdx.x % 4 * 2);
-    auto exponent = [&](int i) { return plan.scales[8 * i + first][group] + shift; };
-    int exponents[TILE / 8], largest = 0;
+  // `stored(k)` is group k % GROUPS of token k / GROUPS.
+  template <int GROUPS, typename Stored>
+  __device__ static void unpack(Stored stored, const unsigned (&scales)[2], int shift, const Box* boxes) {
+    const unsigned start = boxes->address(query_row(0), threadIdx.x % 4 * 2);
+    auto offset = [](int k) { return k / GROUPS * 8 * STEP_BYTES + k % GROUPS * BOX_BYTES; };
+    auto exponent = [&](int k) {
+      return (int)__byte_perm(k < GROUPS ? scales[0] : scales[1], 0, 0x4440 + k % GROUPS) + shift;
+    };
+    Uint4 ahead[3] = {stored(0), stored(1)};
+    int largest = 0;
 #pragma unroll
-    for (int i = 0; i < TILE / 8; ++i) exponents[i] = exponent(i), largest = max(largest, exponents[i]);
-#pragma unroll
-    for (int i = 0; i < TILE / 8; ++i) store_unpacked(start, i * 8 * STEP_BYTES, stored[i], exponents[i]);
+    for (int k = 0; k < 2 * GROUPS; ++k) {
+      if (k + 2 < 2 * GROUPS) ahead[(k + 2) % 3] = stored(k + 2);
+      store_unpacked(start, offset(k), ahead[k % 3], exponent(k)), largest = max(largest, exponent(k));
+    }
 #pragma unroll 1
-    for (int i = 0; i < TILE / 8 && largest > LARGEST_EXPONENT; ++i)
-      settle_unpacked(start + i * 8 * STEP_BYTES, exponent(i));
+    for (int k = 0; k < 2 * GROUPS && largest > LARGEST_EXPONENT; ++k) settle_unpacked(start + offset(k), exponent(k));
+  }
+  __device__ void unpack_first(int shift, const Box* boxes) {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    unsigned scales[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint2 both = stream.staged_scales[i][threadIdx.x % 128];
+      scales[i] = both.x, later_scales[i] = both.y;
+    }
+    unpack<4>([&](int k) { return stream.staged[k][threadIdx.x % 128]; }, scales, shift, boxes);
+  }
+  __device__ void unpack_second(int shift, const Box* boxes) const {
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      store_shared(boxes[PACKED_GROUPS].address(query_row(k / 2), k % 2 * 4 + threadIdx.x % 4),
+                   later[k / 2][LATER + k % 2]);
+    unpack<LATER>([&](int k) { return later[k / LATER][k % LATER]; }, later_scales, shift, boxes + 4);
   }
 };
 
-__device__ inline void load_tiles(Stream& stream, const TensorMap& query_map, int warp) {
-  constexpr int LATER_LOADERS = LOADERS - FIRST_LOADERS;
-  const int half = warp >= FIRST_LOADERS;
-  PackedGroup packed = {warp};
-  for (unsigned n = 0, items = 0;; ++n) {
-    const Plan& plan = stream.await_plan(n);
-    if (!uniform(plan.exists)) break;
-    if constexpr (IS_PACKED) packed.fetch(plan);
-    if (PREFETCHES && n > 0 && warp < 5) {
-      const Plan& next = stream.await_plan(n + 1);
-      const char* tokens[] = {next.tokens[threadIdx.x % 32], next.tokens[32 + threadIdx.x % 32]};
-      if (tokens[0]) prefetch_l2(tokens[0] + 128 * warp);
-      if (tokens[1]) prefetch_l2(tokens[1] + 128 * warp);
-    }
-    const bool starts_item = warp == 0 && n > 0 && uniform(plan.is_first);
+__device__ inline void load_tiles(Stream& stream, const TensorMap& query_map) {
+  PackedTile packed = {stream};
+  const Plan* plan = &stream.await_plan(0);
+  if constexpr (IS_PACKED) packed.fetch(*plan, 0), packed.fetch(*plan, 1);
+  for (unsigned n = 0, items = 0; plan->exists; ++n) {
     Box* boxes = stream.keys[n % 2];
-    Mbarrier& full = stream.full[n % 2][half];
-    if (IS_PACKED) stream.has_scales[n % PLANS].wait(n / PLANS % 2);
-    stream.await_room(n, half);
-    if constexpr (IS_PACKED) {
-      if (half)
-        copy_boxes<1, LATER_LOADERS>(plan, 64 * PACKED_GROUPS, warp - FIRST_LOADERS, boxes + PACKED_GROUPS, full);
-      packed.unpack(plan, boxes[warp]);
-      fence_shared_for_async();
-    } else if (half) {
-      copy_boxes<BOXES - 4, LATER_LOADERS>(plan, 4 * STEP_BYTES, warp - FIRST_LOADERS, boxes + 4, full);
-    } else {
-      copy_boxes<4, FIRST_LOADERS>(plan, 0, warp, boxes, full);
-    }
-    full.arrive_as_warp();
-    // The plan stays, since its tile is not scored without these queries.
-    if (starts_item) {
-      const int request = uniform(plan.item.request), first_row = uniform(plan.item.first_row);
-      if (threadIdx.x % 32 == 0)
+    Mbarrier(&full)[2] = stream.full[n % 2];
+    if (n > 0 && plan->is_first) {
+      const int request = uniform(plan->item.request), first_row = uniform(plan->item.first_row);
+      if (threadIdx.x % 128 == 0)
         stream.queries_free.wait(items % 2), stream.load_queries(query_map, request, first_row);
       __syncwarp(), ++items;
     }
+    stream.await_room(n, 0);
+    if constexpr (IS_PACKED)
+      packed.unpack_first(plan->detail, boxes);
+    else
+      copy_boxes<0, 4>(*plan, boxes, full[0]);
+    full[0].arrive_as_warp();
+    const Plan& next = stream.await_plan(n + 1);
+    if constexpr (IS_PACKED) packed.fetch(next, 0);
+
+    stream.await_room(n, 1);
+    if constexpr (IS_PACKED)
+      packed.unpack_second(plan->detail, boxes);
+    else
+      copy_boxes<4, BOXES>(*plan, boxes, full[1]);
+    full[1].arrive_as_warp();
+    if constexpr (IS_PACKED) packed.fetch(next, 1);
+    plan = &next;
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
