@@ -10,6 +10,7 @@ from torch import Tensor
 
 import hal
 from hal.op.arguments import Arguments as Check
+from hal.platforms.devices import synchronize
 from ops.deepseek_v4.checkpoint import Checkpoint
 from ops.deepseek_v4.config import BLOCK, INDEXED_RATIO
 from ops.deepseek_v4.layer import Arguments, Attention, Compressor, Experts, Layer
@@ -55,7 +56,7 @@ class _Loader:
     def fp8(self, *parts: Part) -> dict[str, Any]:
         """Block scales are a 16384th of their weight, and every kernel takes them as f32."""
         scale = self.joined(parts, ".scale", torch.float32)
-        return {"weight": self.joined(parts, ".weight"), "scale": scale, **self.options}
+        return {"weight": self.joined(parts, ".weight"), "scale": scale, "constant_weight": True, **self.options}
 
     def linear(self, *parts: Part, **options: Any) -> Arguments:
         weights = self.fp8(*parts)
@@ -161,6 +162,7 @@ def load(
         )
         for index, ratio in enumerate(config.compress_ratios)
     ]
+    synchronize(loader.device)  # As `constant_weight` promises.
     return Model(
         config=config,
         max_length=max_length,

@@ -7,8 +7,8 @@ import hal
 import ops
 from hal.backend.comparison import same_bits
 from tests.gpu.test_serving import typical
-from tests.ops.test_out import IN_PLACE, WITH_RESULTS, buffers_like
-from tests.support.helpers import assert_meets_contract, each_kernel, explain, results, run, run_into
+from tests.ops.test_out import IN_PLACE, WITH_RESULTS, buffers_like, results
+from tests.support.helpers import assert_meets_contract, each_kernel, explain, run, run_into
 
 pytestmark = pytest.mark.gpu
 
