@@ -102,10 +102,10 @@ constexpr int TILE_SIDE = 128;
 // L2 policies, as createpolicy gives them.
 constexpr unsigned long long EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
 
-template <int DEPTH, bool IN_TILES>
-__device__ inline void tma_load_weights(void* to, const TensorMap& map, unsigned byte, unsigned row, int expert,
-                                        unsigned long long policy, Mbarrier& full_barrier) {
-  if (IN_TILES) row = row / TILE_SIDE * (DEPTH / 2) + byte / TILE_SIDE * TILE_SIDE + row % TILE_SIDE, byte %= TILE_SIDE;
+template <int DEPTH>
+__device__ inline void tma_load_weights(void* to, const TensorMap& map, bool is_tiled, unsigned byte, unsigned row,
+                                        int expert, unsigned long long policy, Mbarrier& full_barrier) {
+  if (is_tiled) row = row / TILE_SIDE * (DEPTH / 2) + byte / TILE_SIDE * TILE_SIDE + row % TILE_SIDE, byte %= TILE_SIDE;
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(smem_address(to)),

@@ -6,7 +6,7 @@
 // In the first GEMM a tile is 128 rows of the gate and 128 of up, and gives one chunk of the second's input.
 //
 // Defined by the caller: IS_DOWN, N (the result's columns), K, TOKENS, CHUNKS (in a stage), STAGES, SHARED_BYTES,
-// IS_TILED, and IS_SCALED for inputs in e4m3 with a scale for each row.
+// and IS_SCALED for inputs in e4m3 with a scale for each row.
 
 #include "mxfp4_e4m3.cuh"
 #include "wgmma_from_registers.cuh"
@@ -17,7 +17,7 @@ constexpr int STEPS = K / (CHUNKS * CHUNK), SECOND_HALF = IS_DOWN ? HALF_ROWS : 
 constexpr int TILES_AHEAD = 16;
 // Scales come for several steps at once, since a row has only 4 bytes for a chunk.
 constexpr int SCALE_STEPS = K % 512 ? 1 : 4 / CHUNKS, SCALE_STAGES = (STAGES + 2 * SCALE_STEPS - 2) / SCALE_STEPS;
-constexpr int INPUT_SCALE_STAGES = STAGES / STEPS + 1;
+constexpr int SCALE_ROW_BYTES = SCALE_STEPS * CHUNKS * CHUNK_SCALES, INPUT_SCALE_STAGES = STAGES / STEPS + 1;
 // The second GEMM then waits for each group's rows, not for the whole of the first.
 constexpr bool OVERLAPS = USE_PDL;
 
@@ -29,7 +29,7 @@ struct __align__(16) Tile {
 struct __align__(1024) SharedStorage {
   Uint4 inputs[STAGES][PANELS][TOKENS][8];
   Uint4 weights[STAGES][2 * HALF_ROWS][CHUNKS * 4];  // Swizzled if a row has 128 bytes.
-  unsigned char scales[SCALE_STAGES][2 * HALF_ROWS + 32][SCALE_STEPS][CHUNKS][CHUNK_SCALES];  // With gaps.
+  unsigned char scales[SCALE_STAGES][2 * HALF_ROWS + 32][SCALE_ROW_BYTES];
   float input_scales[INPUT_SCALE_STAGES][TOKENS];
   int sources[TOKENS];
   Tile tiles[TILES_AHEAD];
@@ -45,7 +45,11 @@ struct Problem {
   Schedule* schedule;
   Half* out;
   float limit;
+  bool is_tiled;
 };
+
+// So that the scales of a warp's rows lie in different banks.
+__device__ constexpr int with_gaps(int row) { return row + row / (IS_DOWN ? 8 : 32); }
 
 struct Pipeline : PipelineState<STAGES> {
   unsigned scale_step = 0;
@@ -54,8 +58,8 @@ struct Pipeline : PipelineState<STAGES> {
     PipelineState::advance();
     if (++scale_step == SCALE_STAGES * SCALE_STEPS) scale_step = 0;
   }
-  __device__ auto& scales(SharedStorage& shared, int row) const {
-    return shared.scales[scale_step / SCALE_STEPS][row + row / (IS_DOWN ? 8 : 32)][scale_step % SCALE_STEPS];
+  __device__ unsigned char* scales(SharedStorage& shared, int row) const {
+    return shared.scales[scale_step / SCALE_STEPS][with_gaps(row)] + scale_step % SCALE_STEPS * CHUNKS * CHUNK_SCALES;
   }
 };
 
@@ -105,9 +109,8 @@ __device__ void load_weights(SharedStorage& shared, Pipeline& pipeline, const Pr
     shared.full_barriers[stage].arrive_expect_tx(sizeof(shared.weights[0]));
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      tma_load_weights<K, IS_TILED>(shared.weights[stage][half * HALF_ROWS], weights, step * CHUNKS * CHUNK_BYTES,
-                                    tile.first_column + half * SECOND_HALF, tile.expert, EVICT_NORMAL,
-                                    shared.full_barriers[stage]);
+      tma_load_weights<K>(shared.weights[stage][half * HALF_ROWS], weights, problem.is_tiled, step * CHUNKS * CHUNK_BYTES,
+                          tile.first_column + half * SECOND_HALF, tile.expert, EVICT_NORMAL, shared.full_barriers[stage]);
   });
   if (threadIdx.x % 32 == 0) next = draw.tile();
 }
@@ -122,7 +125,7 @@ __device__ void load_scales(SharedStorage& shared, Pipeline& pipeline, const Pro
       const unsigned char* from = problem.scales + (first_row + half * second_half) * row_bytes + step * CHUNKS * CHUNK_SCALES;
 #pragma unroll
       for (int row = 0; row < HALF_ROWS; row += 32)
-        cp_async<sizeof(shared.scales[0][0])>(pipeline.scales(shared, half * HALF_ROWS + row + lane), from + row * row_bytes);
+        cp_async<SCALE_ROW_BYTES>(pipeline.scales(shared, half * HALF_ROWS + row + lane), from + row * row_bytes);
     }
     arrive_with_copies(shared.full_barriers[stage]);
   });
@@ -274,41 +277,67 @@ __device__ void multiply_by_warpgroups(Accumulator& sums, const Widener& widener
   }
 }
 
+// Where a lane's first row lies within a stage, in bytes.
+struct Places {
+  unsigned words, scales;
+
+  __device__ Places() {
+    const int row = first_row_of_lane(), lane = threadIdx.x % 32, block = lane % 4;
+    // A shuffle with itself keeps the compiler from working them out again in each step.
+    words = __shfl_sync(ALL_LANES, row * CHUNKS * CHUNK_BYTES + 16 * (block ^ (CHUNKS == 2 ? row % 8 : 0)), lane);
+    scales = __shfl_sync(ALL_LANES, with_gaps(row) * SCALE_ROW_BYTES + block, lane);
+  }
+  __device__ Uint4 words_in(const void* stage, int half, int chunk) const {
+    const int swizzle = CHUNKS == 2 ? chunk * CHUNK_BYTES ^ half * SECOND_ROW % 8 * 16 : 0;
+    return *(const Uint4*)((const char*)stage + (words ^ swizzle) + half * SECOND_ROW * CHUNKS * CHUNK_BYTES);
+  }
+  __device__ int scale_in(const unsigned char* step, int half, int chunk) const {
+    return (step + scales)[with_gaps(half * SECOND_ROW) * SCALE_ROW_BYTES + chunk * CHUNK_SCALES];
+  }
+};
+
 template <int COLUMNS>
-__device__ void multiply(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, Widener& widener) {
-  const int first_row = first_row_of_lane(), block = threadIdx.x % 4;
+__device__ void multiply(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, Widener& widener,
+                         const Places& places) {
+  constexpr int AT_ONCE = COLUMNS > 64 ? 1 : CHUNKS;  // Chunks in registers.
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step, pipeline.advance()) {
     const int stage = pipeline.stage;
-    const unsigned inputs = smem_descriptor((const char*)shared.inputs[stage]);
+    const unsigned inputs = smem_descriptor((const char*)shared.inputs) + stage * (sizeof(shared.inputs[0]) / 16);
     shared.full_barriers[stage].wait(pipeline.parity);
-#pragma unroll(COLUMNS > 64 ? 1 : CHUNKS)
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      Uint4 words[2];
-      int scales[2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = first_row + half * SECOND_ROW;
-        words[half] = shared.weights[stage][row][(4 * chunk + block) ^ (CHUNKS == 2 ? row % 8 : 0)];
-        scales[half] = pipeline.scales(shared, row)[chunk][block];
+    for (int first = 0; first < CHUNKS; first += AT_ONCE) {
+      Uint4 words[AT_ONCE][2];
+      int scales[AT_ONCE][2];
+#pragma unroll
+      for (int i = 0; i < 2 * AT_ONCE; ++i) {
+        scales[i / 2][i % 2] = places.scale_in(pipeline.scales(shared, 0), i % 2, first + i / 2);
+        words[i / 2][i % 2] = places.words_in(shared.weights[stage], i % 2, first + i / 2);
       }
-      widener.set_scales<COLUMNS>(scales, sums);
-      if constexpr (!IS_SCALED && COLUMNS <= 16)
-        multiply_by_warps<COLUMNS>(sums, widener, words, shared.inputs[stage] + chunk * INPUT_BYTES);
-      else
-        multiply_by_warpgroups<COLUMNS>(sums, widener, words, inputs + chunk * INPUT_BYTES * TOKENS * 8);
-    }
-    shared.empty_barriers[stage].arrive_as_warp();
-  }
 #pragma unroll
-  for (int i = COLUMNS / 2; i < 64; ++i) sums.at[i] = 0;  // So the loop has their registers.
+      for (int i = 0; i < AT_ONCE; ++i) {
+        const int panel = (first + i) * INPUT_BYTES;
+        widener.set_scales<COLUMNS>(scales[i], sums);
+        if constexpr (!IS_SCALED && COLUMNS <= 16)
+          multiply_by_warps<COLUMNS>(sums, widener, words[i], shared.inputs[stage] + panel);
+        else
+          multiply_by_warpgroups<COLUMNS>(sums, widener, words[i], inputs + panel * TOKENS * 8);
+      }
+    }
+    __syncwarp();
+    if (elect_one()) shared.empty_barriers[stage].arrive();
+  }
+  if (TOKENS > 32)
+#pragma unroll
+    for (int i = COLUMNS / 2; i < 64; ++i) sums.at[i] = 0;  // So the loop has their registers.
 }
 
 template <int COLUMNS = 8>
-__device__ void multiply_rows(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, Widener& widener, int rows) {
+__device__ void multiply_rows(SharedStorage& shared, Pipeline& pipeline, Accumulator& sums, Widener& widener,
+                              const Places& places, int rows) {
   if constexpr (COLUMNS < TOKENS)
-    if (rows > COLUMNS) return multiply_rows<COLUMNS + 8>(shared, pipeline, sums, widener, rows);
-  multiply<COLUMNS>(shared, pipeline, sums, widener);
+    if (rows > COLUMNS) return multiply_rows<COLUMNS + 8>(shared, pipeline, sums, widener, places, rows);
+  multiply<COLUMNS>(shared, pipeline, sums, widener, places);
 }
 
 // From two tokens of a quad's row, to two rows for the quad's token.
@@ -343,6 +372,7 @@ __device__ void store(const Accumulator& sums, const float (&gains)[2], const fl
 
 __device__ void consume(SharedStorage& shared, const Problem& problem) {
   if (!(IS_DOWN && OVERLAPS)) pdl_wait_then_release();
+  const Places places;
   Pipeline pipeline;
 #pragma unroll 1
   for (unsigned turn = 0;; ++turn) {
@@ -351,7 +381,7 @@ __device__ void consume(SharedStorage& shared, const Problem& problem) {
     if (rows == 0) break;
     Accumulator sums = {};
     Widener widener;
-    multiply_rows(shared, pipeline, sums, widener, rows);
+    multiply_rows(shared, pipeline, sums, widener, places, rows);
     sums.pin();
     const float gains[2] = {widener.gain(0), widener.gain(1)};
     const Tile& tile = shared.tiles[turn % TILES_AHEAD];
@@ -368,10 +398,10 @@ __device__ void consume(SharedStorage& shared, const Problem& problem) {
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     hal_fused_moe_up_sm90(const __grid_constant__ TensorMap weights, const char* inputs, const float* input_scales,
                           const int* tokens, const unsigned char* scales, Schedule* schedule, Half* out,
-                          float limit) {
+                          float limit, int is_tiled) {
   extern __shared__ SharedStorage memory[];
   SharedStorage& shared = memory[0];
-  const Problem problem = {inputs, input_scales, tokens, scales, schedule, out, limit};
+  const Problem problem = {inputs, input_scales, tokens, scales, schedule, out, limit, is_tiled != 0};
   if (threadIdx.x < STAGES) {
     shared.full_barriers[threadIdx.x].init(1 + 3 * 32);
     shared.empty_barriers[threadIdx.x].init(WARPS);

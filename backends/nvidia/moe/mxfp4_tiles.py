@@ -59,7 +59,7 @@ def _gemm(
     )
     name = "hal_fused_moe_down_sm90" if weights.is_down else "hal_fused_moe_up_sm90"
     blocks = clamp(groups * cdiv(weights.rows, 2 * _HALF_ROWS), 1, target.platform.num_sms)
-    launch = nvrtc.Launch(module, name, blocks, _THREADS, "f", limit, shared=shared)
+    launch = nvrtc.Launch(module, name, blocks, _THREADS, "fi", limit, weights.is_tiled, shared=shared)
     return weights.passed_to(launch, module, _HALF_ROWS, plain_bytes=64 if chunks == 1 else 0)
 
 

@@ -87,8 +87,8 @@ struct Strip {
     full_barrier.arrive_expect_tx(sizeof(shared.rings[0][0]));
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      tma_load_weights<K, IS_TILED>(shared.rings[warp][stage][8 * half], weights, step * STEP_BYTES,
-                                    first_column + half * SECOND_HALF, expert, EVICT_FIRST, full_barrier);
+      tma_load_weights<K>(shared.rings[warp][stage][8 * half], weights, IS_TILED, step * STEP_BYTES,
+                          first_column + half * SECOND_HALF, expert, EVICT_FIRST, full_barrier);
   }
 
   __device__ void start(const void* ids, bool has_wide_ids, int experts, const unsigned char* scales) {

@@ -49,6 +49,7 @@ def _launch(target: Target, weights: Weights, ids: Tensor, rounds: bool, *scalar
         __file__,
         weights.device,
         **weights.defines,
+        IS_TILED=weights.is_tiled,
         TOP_K=top_k,
         STRIPS=strips,
         STAGES=stages,

@@ -14,10 +14,10 @@ class Weights:
     def __init__(self, like: Any, *, is_down: bool) -> None:
         self.experts, self.rows, row_bytes = like.shape
         self.is_down, self.device, self.K = is_down, like.device, 2 * row_bytes
-        is_tiled = isinstance(like, PackedWeight)
-        self.defines = {"IS_DOWN": is_down, "N": self.rows // (2 - is_down), "K": self.K, "IS_TILED": is_tiled}
+        self.is_tiled = isinstance(like, PackedWeight)
+        self.defines = {"IS_DOWN": is_down, "N": self.rows // (2 - is_down), "K": self.K}
         self._stored = torch.empty(like.shape, dtype=torch.uint8, device="meta")
-        self._stored = self._stored.view(self.experts, -1, 128) if is_tiled else self._stored
+        self._stored = self._stored.view(self.experts, -1, 128) if self.is_tiled else self._stored
 
     def passed_to(
         self, launch: nvrtc.Launch, module: nvrtc.Module, box_rows: int, plain_bytes: int = 0
