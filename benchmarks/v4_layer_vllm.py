@@ -29,7 +29,7 @@ class Engine:
             enable_prefix_caching=False,
             block_size=256,
             kv_cache_dtype="fp8",
-            kv_cache_memory_bytes=24 * 2**30,
+            kv_cache_memory_bytes=16 * 2**30,
             gpu_memory_utilization=0.2,
             kernel_config=dict.fromkeys(warm_ups, False),
             compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": requests},
