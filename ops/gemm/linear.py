@@ -131,6 +131,8 @@ linear_fp8 = define_op(
         _SMALL | AS_SERVED | _GATED,
         _SMALL | AS_SERVED | _NORMED | {"M": 1},
         {"M": 6, "N": 512, "K": 4096, **QUANTISING},
+        _SMALL | QUANTISING | {"M": 40},
+        {"M": 40, "N": 512, "K": 2048, **AS_SERVED},
         {"M": 600, "N": 32768, "K": 1024, **_NORMED, **QUANTISING},
         {"M": 1500, "N": 4096, "K": 7168, **QUANTISING},
     ],

@@ -87,6 +87,8 @@ output_projection = define_op(
         _SMALL | QUANTISING,
         _SMALL | AS_SERVED | {"M": 1, "N": 256},
         {"M": 6, **AS_SERVED},
+        {"M": 30, **AS_SERVED},
+        _SMALL | QUANTISING | {"M": 40, "N": 256},
         {"M": 1100, "heads": 32, "G": 4, **QUANTISING},
     ],
     edge_cases=[
@@ -94,7 +96,6 @@ output_projection = define_op(
         {"M": 2, "heads": 1, "D": 2, "G": 1, "N": 1, "R": 2, "max_positions": 1, "dtype": "float32"},
         _ODD | {"dtype": "float32", "scale_dtype": "float32", "weight_dtype": "float8_e4m3fnuz"},
         _ODD | {"M": 70, "heads": 4, "D": 192, "N": 200, "R": 192, "dtype": "float16", **QUANTISING},
-        {"M": 30, **AS_SERVED},
         {"M": 100, "heads": 16, "G": 2, **AS_SERVED},
         {"M": 300},
     ],
