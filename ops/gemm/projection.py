@@ -90,6 +90,7 @@ output_projection = define_op(
         {"M": 30, **AS_SERVED},
         _SMALL | QUANTISING | {"M": 40, "N": 256},
         {"M": 1100, "heads": 32, "G": 4, **QUANTISING},
+        {"M": 1100, "heads": 16, "D": 128, "G": 16, **QUANTISING},
     ],
     edge_cases=[
         _SMALL | {"M": 0},
