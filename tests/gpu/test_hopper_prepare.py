@@ -37,8 +37,9 @@ def test_a_crowd_of_rows_stores_what_a_few_at_a_time_do(device, case):
     assert_meets_contract(call)
 
     def in_parts():
-        for rows in torch.arange(case["M"], device=device).split(20):
-            run(call.rows(rows))
+        for first in range(0, case["M"], 20):
+            rows = {name: tensor[first : first + 20] for name, tensor in call.per_row.items()}
+            run(call.op.checked(call.values | rows))
 
     assert same_bits(results(call), results_of(call, in_parts))
 

@@ -102,7 +102,7 @@ def test_layers_that_run_on_different_devices(device):
         torch.device("cuda", ((device.index or 0) + 1) % count) if (count := torch.cuda.device_count()) > 1 else "cpu"
     )
     stock, routed = (small_v4().to(device) for _ in range(2))
-    places = {"": device, **dict.fromkeys(("model.layers.0", "model.layers.2"), device), "model.layers.1": other}
+    places = {**dict.fromkeys(("model.layers.0", "model.layers.2"), device), "model.layers.1": other}
     places |= dict.fromkeys(("model.embed_tokens", "model.hc_head", "model.norm", "lm_head"), device)
     attach_align_device_hook_on_blocks(routed, execution_device=places, skip_keys=["past_key_values"])
     ids = tokens().to(device)
