@@ -11,10 +11,7 @@ from typing import Any
 
 import deep_gemm
 import flash_mla
-import flashinfer
 import torch
-from flashinfer.gemm import fp8_blockscale_gemm_sm90
-from flashinfer.gemm.gemm_base import get_fp8_blockscale_gemm_runner_sm90
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -43,6 +40,8 @@ def mla_decode(call: Call) -> Peers:
 
 
 def topk_transform(call: Call) -> Peers:
+    import flashinfer
+
     def topk(**mode: Any) -> Run:
         return lambda scores, seq_lens, page_table, _: flashinfer.top_k_page_table_transform(
             scores, page_table, seq_lens, call.values["k"], page_size=call.values["page_size"], **mode
@@ -52,14 +51,20 @@ def topk_transform(call: Call) -> Peers:
 
 
 def rms_norm(call: Call) -> Peers:
+    import flashinfer
+
     return {"FlashInfer": flashinfer.rmsnorm}
 
 
 def add_rms_norm(call: Call) -> Peers:
+    import flashinfer
+
     return {"FlashInfer": flashinfer.fused_add_rmsnorm}
 
 
 def swiglu(call: Call) -> Peers:
+    import flashinfer
+
     return {"FlashInfer, no limit": lambda x, _: flashinfer.silu_and_mul(x)}
 
 
@@ -68,12 +73,16 @@ def _by_columns(scales: Tensor) -> Tensor:
 
 
 def quant_fp8(call: Call) -> Peers:
+    from flashinfer.gemm.gemm_base import get_fp8_blockscale_gemm_runner_sm90
+
     runner, (values, scales) = get_fp8_blockscale_gemm_runner_sm90(), allocate(call)[0]
     room = scales.new_empty(scales.shape[1], len(scales) + 128)
     return {"TRT-LLM's, in FlashInfer": lambda x: runner.fp8_quantize_1x128(x, torch.empty_like(values), room, False)}
 
 
 def gemm_fp8_block(call: Call) -> Peers:
+    from flashinfer.gemm import fp8_blockscale_gemm_sm90
+
     scales = _by_columns(call.values["a_scale"])
 
     def deep(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:

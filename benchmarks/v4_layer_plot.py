@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 
 # A kernel belongs to the first part that matches its name.
 PARTS = {
-    "Routed experts": "moe_(?!route)|humming",
+    "Routed experts": "moe_(?!route)|moe::|humming|process_input",
     "Hyper-connections": "mhc|hc_head|hc_prenorm",
-    "Indexer, compressor, RoPE": "indexer|mqa_logits|topk(?!.*soft)|compress|qkv|rope",
+    "Indexer, compressor, RoPE": "indexer|mqa_logits|(?<!dsv4_)topk|compress|qkv|rope",
     "Attention": "mla|sparse_attn",
-    "Dense GEMMs and quantising": "gemm|linear|nvjet|quant",
+    "Dense GEMMs and quantising": "gemm|linear|nvjet|cublas|quant|act_and_mul",
     "Other kernels and gaps": "",
 }
 

@@ -43,6 +43,7 @@ def parse() -> argparse.Namespace:
     prompt.add_argument("--prompt", help="the prompt as text, for a folder that has tokenizer.json")
     parser.add_argument("--steps", type=count, default=12, help="the most tokens to generate (default: 12)")
     parser.add_argument("--logits", type=Path, metavar="FILE", help="torch.save the prompt's logits [T,V] there")
+    parser.add_argument("--fp8-activations", action="store_true", help="faster on a GPU, but further from a CPU")
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     arguments = parser.parse_args()
     if arguments.logits and (arguments.logits.is_dir() or not arguments.logits.parent.is_dir()):
@@ -71,7 +72,8 @@ def generate(folder: Path, arguments: argparse.Namespace) -> None:
 
     hal.prepare(deepseek_v4.OPS, device)  # Side by side. First calls would try their kernels one after another.
     rows = [1, min(len(prompt), CHUNK)]
-    model = deepseek_v4.load(folder, device, max_length=len(prompt) + arguments.steps, rows=rows)
+    length = len(prompt) + arguments.steps
+    model = deepseek_v4.load(folder, device, max_length=length, rows=rows, fp8_activations=arguments.fp8_activations)
     runner = deepseek_v4.Runner(model, chunk=rows[1])
     logits = runner.feed({0: prompt}, every_token=arguments.logits is not None)
     if arguments.logits:
