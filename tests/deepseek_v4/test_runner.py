@@ -1,10 +1,13 @@
 """Decoding, drafts and batches against one prefill, and the ranks' shares against the whole."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import hal
+from hal.op.packed import find_format
 from ops.deepseek_v4 import OPS, Runner, load, write_random_checkpoint
 from ops.deepseek_v4.runner import MOST_DRAFTS, Row
 from tests.deepseek_v4.sublayers import row_errors
@@ -55,6 +58,17 @@ def test_requests_in_any_state_share_a_step_and_rejected_drafts_leave_no_trace(m
     runner.rewind(1, 0)
     again = runner.feed({2: TOKENS[126:133], 1: TOKENS[:5]}, every_token=True)
     assert again.equal(prefilled[[*range(126, 133), *range(5)]])
+
+
+def test_the_indexers_keys_may_be_kept_in_a_kernels_format(model, prefilled):
+    hal.configure(determinism="batch")
+    runner = Runner(model)
+    plain = runner.caches[0].indexer
+    keys = find_format("rocm.shuffled_pages").packed(plain.entries)
+    runner.caches[0] = replace(runner.caches[0], indexer=plain._replace(entries=keys))
+    runner.feed({0: TOKENS[:100]})
+    assert runner.feed({0: TOKENS[100:101]}).equal(prefilled[100:101])
+    assert keys.data.any() and not keys.data.equal(keys.unpack())
 
 
 def test_padding_stores_nothing(model):
