@@ -9,8 +9,8 @@ from torch import Tensor
 from backends.common.launch import Run, Target, allocator, cdiv, clamp
 from backends.common.mla_splits import longest_request, most_splits_for, requests_at_a_time
 from backends.nvidia.runtime import nvrtc
+from backends.nvidia.runtime.nvrtc import WHOLE_SM
 
-_SHARED_BYTES = 227 * 1024
 _CHUNK, _RUN = 256, 4
 
 
@@ -51,7 +51,7 @@ def launcher(
         MOST_SPLITS=most_splits,
         STAGES=2 if requests >= 32 and row_blocks == 1 else 3,  # When memory is the limit, more in flight slows it.
         HAS_DENSE_GROUPS=page_size % 8 == 0 and kv_cache.stride(1) == head_dim,
-        SHARED_BYTES=_SHARED_BYTES,
+        SHARED_BYTES=WHOLE_SM,
     )
     layout = len(kv_cache) - 1, page_table.shape[1], *kv_cache.stride()[:2], softmax_scale * math.log2(math.e)
     launches = []
@@ -65,7 +65,7 @@ def launcher(
             384,
             "qiiiiqqqf",
             *scalars,
-            shared=_SHARED_BYTES,
+            shared=WHOLE_SM,
         )
         merge, threads = (
             ("hal_mla_decode_merge_few_sm90", 32)

@@ -9,9 +9,10 @@ from torch import Tensor
 from backends.common.launch import Run, Target, allocator, cdiv, clamp
 from backends.common.mla_splits import longest_request, most_splits_for, requests_at_a_time
 from backends.nvidia.runtime import nvrtc
+from backends.nvidia.runtime.nvrtc import WHOLE_SM
 from backends.nvidia.runtime.tma import tensor_maps
 
-_TILE, _THREADS, _SHARED_BYTES = 64, 512, 227 * 1024
+_TILE, _THREADS = 64, 512
 _CHUNK = 1024
 """The fewest tokens in a split. Shorter ones serve a lone request sooner, but a batch pays for merging them."""
 
@@ -31,7 +32,7 @@ def launcher(target: Target, q: Tensor, kv_cache: Tensor, page_table: Tensor, _:
         count = min(group, requests - first)
         scalars, grid = (first, count, longest, room), min(target.platform.num_sms, count * room * cdiv(rows, _TILE))
         attend = nvrtc.Launch(
-            module, "hal_mla_decode_attend_sm90", grid, _THREADS, "iiiiiqqqf", *scalars, *layout, shared=_SHARED_BYTES
+            module, "hal_mla_decode_attend_sm90", grid, _THREADS, "iiiiiqqqf", *scalars, *layout, shared=WHOLE_SM
         )
         launches.append(
             (attend, nvrtc.Launch(module, "hal_mla_decode_merge_sm90", cdiv(count * rows, 2), 128, "iiii", *scalars))

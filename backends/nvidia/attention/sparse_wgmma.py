@@ -10,9 +10,10 @@ from torch import Tensor
 from backends.common.launch import Run, Target, allocator, cdiv, clamp
 from backends.nvidia.attention.lists import LIST_TYPES, list_defines, list_scalars
 from backends.nvidia.runtime import nvrtc
+from backends.nvidia.runtime.nvrtc import WHOLE_SM
 from backends.nvidia.runtime.tma import tensor_maps
 
-_TILE, _THREADS, _SHARED_BYTES = 64, 512, 227 * 1024
+_TILE, _THREADS = 64, 512
 _COLUMN_BLOCKS, _WEIGHT_BYTES = 8, 8448
 _MOST_WEIGHT_BYTES = 2**27
 _TILES_MIXED_AT_ONCE, _TILES_THAT_REPAY_TWO_WAVES, _TILES_THAT_A_MERGE_COSTS = 12, 8, 5
@@ -58,9 +59,9 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **giv
 
     if mixes_apart:
         score = over_lists(
-            "score", blocks * splits, _THREADS, "iiif", rows, splits, tiles, score_scale, shared=_SHARED_BYTES
+            "score", blocks * splits, _THREADS, "iiif", rows, splits, tiles, score_scale, shared=WHOLE_SM
         )
-        mix = over_lists("mix", blocks * _COLUMN_BLOCKS, 256, "i", tiles, shared=_SHARED_BYTES)
+        mix = over_lists("mix", blocks * _COLUMN_BLOCKS, 256, "i", tiles, shared=WHOLE_SM)
         new_weights = allocator(device, torch.uint8, blocks, tiles, _WEIGHT_BYTES)
 
         def run(q: Tensor, *tensors: Tensor | None) -> None:
@@ -69,7 +70,7 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **giv
             mix(*tensors[:-1], weights, tensors[-1])
     else:
         grid = min(blocks * splits, target.platform.num_sms)
-        attend = over_lists("attend", grid, _THREADS, "iif", rows, splits, score_scale, shared=_SHARED_BYTES)
+        attend = over_lists("attend", grid, _THREADS, "iif", rows, splits, score_scale, shared=WHOLE_SM)
         merge = nvrtc.Launch(
             module, "hal_sparse_mla_decode_merge_sm90", cdiv(rows * heads, 2), 128, "ii", rows * heads, splits
         )

@@ -82,14 +82,6 @@ __device__ inline Weights weights_of(Accumulator& scores, const unsigned long lo
   return weights;
 }
 
-__device__ inline float2 widened(unsigned pair) {
-  float2 two = {low(pair), high(pair)};
-  if (IS_FP16)
-    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-        : "=f"(two.x), "=f"(two.y)
-        : "r"(pair));
-  return two;
-}
 __device__ inline float sum_of_pair(unsigned pair) { return __fadd_rn(widened(pair).x, widened(pair).y); }
 
 struct Softmax {

@@ -14,16 +14,6 @@
 constexpr int GROUP = 128, TEAM = 8, ALL_STEPS = K / GROUP;
 constexpr float LARGEST_FP8 = 448.f, LEAST_AMAX = 1e-30f;
 
-template <bool IS_F16>
-__device__ inline float2 widened(unsigned pair) {
-  float2 both = {low(pair), high(pair)};
-  if (IS_F16)
-    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-        : "=f"(both.x), "=f"(both.y)
-        : "r"(pair));
-  return both;
-}
-
 // Unlike fminf and fmaxf, these keep a NaN.
 __device__ inline float at_most(float value, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));

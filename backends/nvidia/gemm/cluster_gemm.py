@@ -10,10 +10,10 @@ from backends.nvidia.gemm import is_thin, thin_bf16
 from backends.nvidia.gemm.widen_scales import widener
 from backends.nvidia.moe import grouped_gemm
 from backends.nvidia.runtime import nvrtc
+from backends.nvidia.runtime.nvrtc import HALF_AN_SM, WHOLE_SM
 from backends.nvidia.runtime.tma import tensor_maps
 from ops.gemm import E8M0
 
-WHOLE_SM, HALF_AN_SM = 227 * 1024, 113 * 1024
 MOST_STEPS = 128
 """In one split, since a block holds all its scales."""
 _PREFETCHED_BYTES = 4 * 2**20

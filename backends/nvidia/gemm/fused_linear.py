@@ -8,8 +8,9 @@ from torch import Tensor
 from backends.common.launch import Run, Target, cdiv, ceil_pow2
 from backends.common.linear import Linear, launchers
 from backends.nvidia.gemm import cluster_gemm, quantise_input
-from backends.nvidia.gemm.cluster_gemm import DECODE_ROWS, HALF_AN_SM, MOST_STEPS, WHOLE_SM
+from backends.nvidia.gemm.cluster_gemm import DECODE_ROWS, MOST_STEPS
 from backends.nvidia.runtime import nvrtc
+from backends.nvidia.runtime.nvrtc import HALF_AN_SM, WHOLE_SM
 from backends.nvidia.runtime.tma import tensor_maps
 from ops.gemm import E8M0
 

@@ -10,8 +10,8 @@ from backends.common.launch import Run, Target, allocator, cdiv, ceil_pow2, clam
 from backends.nvidia.moe.mxfp4_rows import Rows
 from backends.nvidia.moe.mxfp4_weights import Weights
 from backends.nvidia.runtime import nvrtc
+from backends.nvidia.runtime.nvrtc import WHOLE_SM
 
-_SHARED_BYTES = 227 * 1024
 _THREADS, _HALF_ROWS = 640, 128
 
 
@@ -44,7 +44,7 @@ def _gemm(
         input_scales = (stages * chunks * 128 // K + 1) * tiling.tokens * 4
         return (cdiv(operands + scales + input_scales, 1024) + 1) * 1024
 
-    stages = max(count for count in range(1, tiling.stages + 1) if shared_bytes(count) <= _SHARED_BYTES)
+    stages = max(count for count in range(1, tiling.stages + 1) if shared_bytes(count) <= WHOLE_SM)
     shared = shared_bytes(stages)
     module = nvrtc.load(
         target,

@@ -9,8 +9,9 @@ from torch import Tensor
 from backends.common.launch import Run, Target, allocator, cdiv, clamp
 from backends.nvidia.moe.mxfp4_weights import Weights
 from backends.nvidia.runtime import nvrtc
+from backends.nvidia.runtime.nvrtc import HALF_AN_SM, WHOLE_SM
 
-_WHOLE_SM, _OVER_HALF_AN_SM = 227 * 1024, 114 * 1024
+_OVER_HALF_AN_SM = HALF_AN_SM + 1024
 _MOST_WARPS = 24
 
 
@@ -33,7 +34,7 @@ def _shared_bytes(target: Target, weights: Weights, top_k: int, stages: int) -> 
 
 
 def fits(target: Target, gemms: tuple[Weights, Weights], top_k: int) -> bool:
-    return all(_shared_bytes(target, weights, top_k, 2) <= _WHOLE_SM for weights in gemms)
+    return all(_shared_bytes(target, weights, top_k, 2) <= WHOLE_SM for weights in gemms)
 
 
 def _launch(target: Target, weights: Weights, ids: Tensor, rounds: bool, *scalars: float) -> Callable[..., None]:
@@ -41,7 +42,7 @@ def _launch(target: Target, weights: Weights, ids: Tensor, rounds: bool, *scalar
     (tokens, top_k), is_down = ids.shape, weights.is_down
     strips, most_stages = _strips(target, weights, top_k), tiling.down_stages if is_down else tiling.up_stages
     counts = range(1, min(most_stages, cdiv(weights.K, 256)) + 1)
-    stages = max(count for count in counts if _shared_bytes(target, weights, top_k, count) <= _WHOLE_SM)
+    stages = max(count for count in counts if _shared_bytes(target, weights, top_k, count) <= WHOLE_SM)
     # One token's blocks must not share an SM, or others would idle.
     shared = max(_shared_bytes(target, weights, top_k, stages), _OVER_HALF_AN_SM if tokens == 1 else 0)
     module = nvrtc.load(

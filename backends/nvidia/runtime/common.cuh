@@ -26,6 +26,16 @@ struct __align__(16) Float4 {
 __device__ inline float low(unsigned pair) { return __uint_as_float(pair << 16); }
 __device__ inline float high(unsigned pair) { return __uint_as_float(pair & 0xffff0000u); }
 
+template <bool IS_F16 = IS_FP16>
+__device__ inline float2 widened(unsigned pair) {
+  float2 both = {low(pair), high(pair)};
+  if (IS_F16)
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+        : "=f"(both.x), "=f"(both.y)
+        : "r"(pair));
+  return both;
+}
+
 __device__ inline unsigned pack(float low, float high) {
   unsigned pair;
   asm("cvt.rn." HALF_TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

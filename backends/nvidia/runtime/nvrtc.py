@@ -12,6 +12,8 @@ from backends.common.launch import Target
 from hal.base import storage
 from hal.compat import current_raw_stream
 
+WHOLE_SM, HALF_AN_SM = 227 * 1024, 113 * 1024
+"""The shared memory of a block that has an SM to itself, and of one of two."""
 _SCALAR_TYPES = {"i": ctypes.c_int, "q": ctypes.c_longlong, "f": ctypes.c_float}
 
 
