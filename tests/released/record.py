@@ -17,6 +17,7 @@ import torch
 import hal
 import ops
 from hal.cli import main
+from ops import deepseek_v4
 from ops.integrations import transformers as integration
 
 COMMANDS = ("report", "explain", "verify", "tune", "bench")
@@ -47,14 +48,26 @@ def key_paths(value, path=""):
 def public_objects():
     found = {f"hal.{name}": getattr(hal, name) for name in hal.__all__}
     found |= {f"integration.{name}": getattr(integration, name) for name in integration.__all__}
+    found |= {f"deepseek_v4.{name}": getattr(deepseek_v4, name) for name in deepseek_v4.__all__}
     result_types = [name for name, value in vars(ops).items() if hasattr(value, "_fields")]
     found |= {f"ops.{name}": getattr(ops, name) for name in ("call", "names", *ops.names(), *result_types)}
-    return found | {"hal.Backend.kernel": hal.Backend.kernel}
+    return found | {"hal.Backend.kernel": hal.Backend.kernel} | dict(v4_methods())
+
+
+def v4_methods():
+    """Those that V4's classes define themselves, not torch's."""
+    for name in deepseek_v4.__all__:
+        cls = getattr(deepseek_v4, name)
+        for member in dir(cls) if isinstance(cls, type) else ():
+            value = getattr(cls, member, None)
+            is_ours = inspect.isroutine(value) and (getattr(value, "__module__", None) or "").startswith("ops.")
+            if is_ours and (member == "__call__" or not member.startswith("_")):
+                yield f"deepseek_v4.{name}.{member}", value
 
 
 def members(cls):
     names = {*dir(cls), *getattr(cls, "__dataclass_fields__", ()), *(base.__name__ for base in cls.__mro__)}
-    inherited = {*dir(Exception), *dir(tuple)}
+    inherited = {*dir(Exception), *dir(tuple), *(dir(torch.nn.Module) if issubclass(cls, torch.nn.Module) else ())}
     return sorted(name for name in names - inherited if not name.startswith("_"))
 
 
@@ -81,7 +94,7 @@ def record():
             for name, value in objects.items()
             if callable(value) and not (name in classes and issubclass(value, Exception))
         },
-        "members": {name: members(cls) for name, cls in classes.items()},
+        "members": {name: members(cls) for name, cls in classes.items()} | {"deepseek_v4": sorted(deepseek_v4.__all__)},
         "pickled": sorted({f"{c.__module__}:{c.__qualname__}" for c in (*classes.values(), *routed_classes())}),
         "torch_ops": {name: [argument.name for argument in schema.arguments] for name, schema in schemas.items()},
         "flags": {command: sorted(set(re.findall(r"--[a-z-]+", printed(command, "--help")))) for command in COMMANDS},

@@ -19,7 +19,7 @@ def snapshot(release):
     return json.loads((HERE / f"{release}.json").read_text())
 
 
-@pytest.fixture(params=["0.1.0", "5745d6c"])
+@pytest.fixture(params=["0.1.0", "5745d6c", "072c91d"])
 def released(request):
     return snapshot(request.param)
 
@@ -32,7 +32,7 @@ def today(tmp_path_factory):
 def test_every_call_that_bound_still_binds(today, released):
     for name, old in released["signatures"].items():
         new = today["signatures"][name]
-        by_position = [parameter for parameter in old if parameter[1] != "KEYWORD_ONLY"]
+        by_position = [parameter for parameter in old if parameter[1] not in ("KEYWORD_ONLY", "VAR_KEYWORD")]
         assert new[: len(by_position)] == by_position, name
         assert [parameter for parameter in old if parameter not in new] == [], name
         assert [parameter for parameter in new if parameter not in old and parameter[2] == "required"] == [], name
@@ -61,13 +61,15 @@ def test_calls_have_the_sizes_that_plans_name(today, released):
     assert {op: today["cases"][op] for op in released["cases"]} == released["cases"]
 
 
-def test_a_plan_tuned_by_that_release_decides_for_every_op(tmp_path, caplog):
-    plan = json.loads((HERE / "0.1.0-plan.json").read_text())
+@pytest.mark.parametrize(("release", "earlier"), [("0.1.0", None), ("072c91d", "0.1.0")])
+def test_a_plan_tuned_by_a_release_decides_for_every_op_that_it_added(tmp_path, caplog, release, earlier):
+    plan = snapshot(f"{release}-plan")
     here = str(hal.explain("rms_norm", *sample("rms_norm").tensors.values()).platform)
     entries = [{**entry, "device": here, "versions": {}} for entry in plan["entries"]]
     (tmp_path / "plan.json").write_text(json.dumps({**plan, "entries": entries}))
     hal.load_plan(tmp_path / "plan.json")
-    assert {entry["op"] for entry in entries} == set(snapshot("0.1.0")["cases"])
+    added = set(snapshot(release)["cases"]) - set(snapshot(earlier)["cases"] if earlier else ())
+    assert {entry["op"] for entry in entries} == added
     for entry in entries:
         call = sample(entry["op"], **entry["tuned_at"])
         assert call.pass_to(hal.explain, entry["op"]).basis == "plan", entry
