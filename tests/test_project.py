@@ -24,11 +24,18 @@ def test_installed_wheels_work_away_from_the_checkout(tmp_path):
     )
     names = zipfile.ZipFile(ours).namelist()
     assert {"hal/py.typed", "ops/py.typed", "backends/py.typed", "backends/nvidia/runtime/common.cuh"} <= set(names)
-    assert {name.partition("/")[0] for name in names if "dist-info" not in name} == {"hal", "ops", "backends"}
+    top_level = {name.partition("/")[0] for name in names if "dist-info" not in name}
+    assert top_level == {"hal", "ops", "backends", "hal_route.py"}
 
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-index", "--no-deps", "--target", site, ours, plugin)
     away = {"cwd": tmp_path, "PYTHONPATH": site}
+    source = "import sys, importlib.metadata as m; groups = 'vllm.general_plugins', 'sglang.srt.plugins'\n"
+    source += "print([m.entry_points(group=group)['kernel_hal'].load()() for group in groups])\n"
+    source += "print(sys.modules['hal_route'].__file__, *{'torch', 'hal', 'ops'} & set(sys.modules))"
+    for unset in (None, "", " '' "):
+        lines = python("-c", source, HAL_ROUTE=unset, **away).stdout.splitlines()
+        assert lines == ["[None, None]", str(site / "hal_route.py")]
     report = json.loads(
         python(site / "bin" / "hal", "verify", "--kernel", "acme", "--require", "acme.fused", "--json", **away).stdout
     )
