@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+ENGINES ?= $(VENV)/engines
 # The tests start over a hundred interpreters, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu lint setup setup-dev
+.PHONY: run test test-gpu test-engines lint setup setup-dev setup-engines
 
 run: setup
 	$(BIN)/hal report
@@ -18,6 +19,10 @@ test: setup-dev
 test-gpu: setup-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup tests/gpu
 
+# The plugins in the published vLLM and SGLang, on the CPU.
+test-engines: setup-engines
+	PYTHONPATH=$(abspath $(ENGINES)) $(BIN)/pytest --numprocesses 2 --dist loadfile tests/engines
+
 lint: setup-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,3 +35,6 @@ setup:
 
 setup-dev:
 	@$(PYTHON) scripts/setup_env.py $(VENV) --dev
+
+setup-engines: setup-dev
+	@$(BIN)/python scripts/setup_engines.py $(ENGINES)

@@ -32,6 +32,16 @@ jobs:
           python-version: "3.12"
       - run: make test LANE=${{ matrix.lane }}
 
+  engines:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: make test-engines
+
   # The warm path rests on private APIs of torch, so the cpu lane also runs on its newest release.
   newest-torch:
     runs-on: ubuntu-latest
