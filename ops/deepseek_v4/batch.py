@@ -61,6 +61,8 @@ class Batch:
     """[M, window]: what it attends to, itself included."""
     window_page_size: int
     compression: Mapping[int, Compression]
+    indexing: Compression | None = None
+    """For an indexer whose caches do not share the compressor's page tables."""
 
     @classmethod
     def of(cls, tokens: Tensor, positions: Tensor, requests: Tensor, tables: PageTables, window: int) -> "Batch":

@@ -4,17 +4,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 import ops
 from hal import ArgumentError
-from ops.deepseek_v4.batch import Batch
+from ops.deepseek_v4.batch import Batch, Compression
 from ops.deepseek_v4.caches import CompressorCaches, LayerCaches
 from ops.deepseek_v4.config import SCORINGS, Config
 from ops.deepseek_v4.overlap import side_by_side
 
 Arguments = Mapping[str, Any]
 """An op's weights, which may be packed, and its options."""
+_MOST_SCORES = 2**27
+"""The indexer scores a long prefill in parts of 512 MB."""
 
 
 class Compressor(NamedTuple):
@@ -40,26 +43,34 @@ class Attention:
     indexer: Compressor | None = None
     projection: Arguments | None = None
     """In bf16: the compressor's wkv and wgate, then the indexer's, then weights_proj."""
+    hadamard: bool = True
+    """Whether the indexer's queries and keys are rotated before they are rounded. vLLM's are not."""
 
     def __call__(self, x: Tensor, batch: Batch, caches: LayerCaches) -> Tensor:
+        q, picked = self._prepare(x, batch, caches)
+        return self._project(self._attend(q, picked, batch, caches), batch)
+
+    def _prepare(self, x: Tensor, batch: Batch, caches: LayerCaches) -> tuple[Tensor, Tensor | None]:
+        """Writes every cache. Returns the queries, and the slots that the indexer picks."""
         self._check(batch, caches)
+        if self.compressor is None:
+            return self._queries(x, batch, caches)[0], None
+        (q, index_q), head_weights = side_by_side(
+            x, lambda: self._queries(x, batch, caches), lambda: self._compress(x, batch, caches)
+        )
+        return q, self._picked_slots(index_q, head_weights, batch, caches) if self.indexer else None
+
+    def _attend(self, q: Tensor, picked: Tensor | None, batch: Batch, caches: LayerCaches) -> Tensor:
         compressed: dict[str, Any] = {}
-        if self.compressor is None or caches.compressor is None:
-            q, _ = self._queries(x, batch, caches)
-        else:
-            queries, head_weights = side_by_side(
-                x, lambda: self._queries(x, batch, caches), lambda: self._compress(x, batch, caches)
-            )
-            (q, index_q), step = queries, batch.compression[len(self.compressor.ape)]
+        if self.compressor is not None and caches.compressor is not None:
+            step = batch.compression[len(self.compressor.ape)]
             compressed = {
                 "compressed_cache": caches.compressor.entries,
                 "compressed_fp8_dtype": caches.compressed_fp8_dtype,
+                "compressed_slots": step.entries if picked is None else picked,
+                "compressed_lens": step.entry_counts if picked is None else None,
             }
-            if self.indexer is None:
-                compressed |= {"compressed_slots": step.entries, "compressed_lens": step.entry_counts}
-            else:
-                compressed["compressed_slots"] = self._picked_slots(index_q, head_weights, batch, caches)
-        o = ops.sparse_mla_decode(
+        return ops.sparse_mla_decode(
             q,
             caches.window,
             batch.window_slots,
@@ -68,9 +79,10 @@ class Attention:
             window_fp8_dtype=caches.window_fp8_dtype,
             **compressed,
         )
-        return ops.linear_fp8(
-            ops.output_projection(o, batch.positions, self.cos_sin, **self.wo_a).flatten(1), **self.wo_b
-        )
+
+    def _project(self, o: Tensor, batch: Batch) -> Tensor:
+        low_rank = ops.output_projection(o, batch.positions, self.cos_sin, **self.wo_a)
+        return ops.linear_fp8(low_rank.flatten(1), **self.wo_b)
 
     def _check(self, batch: Batch, caches: LayerCaches) -> None:
         """A slot means nothing in pages of another size, and no op could tell."""
@@ -106,16 +118,25 @@ class Attention:
         """Stores the entries that these tokens complete. Returns the weights of the indexer's heads."""
         assert self.projection is not None and self.compressor is not None
         rest = ops.gemm_bf16_fp32(x, **self.projection)
-        rest = self._pool(rest, self.compressor, batch, caches.compressor, fp8_dtype=caches.compressed_fp8_dtype)
-        return self._pool(rest, self.indexer, batch, caches.indexer, hadamard=True) if self.indexer else rest
+        step, fp8_dtype = batch.compression[len(self.compressor.ape)], caches.compressed_fp8_dtype
+        rest = self._pool(rest, self.compressor, batch, step, caches.compressor, fp8_dtype=fp8_dtype)
+        if self.indexer is None:
+            return rest
+        return self._pool(rest, self.indexer, batch, batch.indexing or step, caches.indexer, hadamard=self.hadamard)
 
     def _pool(
-        self, projected: Tensor, compressor: Compressor, batch: Batch, caches: CompressorCaches | None, **options: Any
+        self,
+        projected: Tensor,
+        compressor: Compressor,
+        batch: Batch,
+        step: Compression,
+        caches: CompressorCaches | None,
+        **options: Any,
     ) -> Tensor:
         """Returns the columns that are not this compressor's."""
-        ratio, width = compressor.ape.shape
         assert caches is not None
-        step, (kv, score, rest) = batch.compression[ratio], projected.tensor_split([width, 2 * width], 1)
+        width = compressor.ape.shape[1]
+        kv, score, rest = projected.tensor_split([width, 2 * width], 1)
         state = caches.state, step.state_slot, step.state_table, batch.requests
         places = batch.positions, self.cos_sin, *state, caches.entries, step.entry_slot
         ops.compress_kv(kv, score, *compressor, *places, eps=self.config.rms_norm_eps, **options)
@@ -125,11 +146,18 @@ class Attention:
         assert self.indexer is not None and caches.indexer is not None
         config, step, keys = self.config, batch.compression[len(self.indexer.ape)], caches.indexer.entries
         q = q.unflatten(1, (config.index_n_heads, config.index_head_dim))
-        query = ops.indexer_query(q, head_weights, batch.positions, self.cos_sin, hadamard=True)
-        scores = ops.indexer_logits(*query, keys, step.entries, step.entry_counts)
-        return ops.topk_transform(
-            scores, step.entry_counts, step.entries, k=config.index_topk, page_size=keys.shape[1]
-        ).slots
+        query = ops.indexer_query(q, head_weights, batch.positions, self.cos_sin, hadamard=self.hadamard)
+        key_pages, page_size = (batch.indexing or step).entries, keys.shape[1]
+
+        def pick(q: Tensor, weights: Tensor, key_pages: Tensor, pages: Tensor, counts: Tensor) -> Tensor:
+            scores = ops.indexer_logits(q, weights, keys, key_pages, counts)
+            return ops.topk_transform(scores, counts, pages, k=config.index_topk, page_size=page_size).slots
+
+        by_row = *query, key_pages, step.entries, step.entry_counts
+        rows = max(_MOST_SCORES // (key_pages.shape[1] * page_size), 1)
+        if len(q) <= rows:
+            return pick(*by_row)
+        return torch.cat([pick(*part) for part in zip(*(tensor.split(rows) for tensor in by_row), strict=True)])
 
 
 @dataclass(frozen=True, kw_only=True)

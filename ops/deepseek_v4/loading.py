@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ import hal
 from hal.op.arguments import Arguments as Check
 from hal.platforms.devices import synchronize
 from ops.deepseek_v4.checkpoint import Checkpoint
-from ops.deepseek_v4.config import BLOCK, INDEXED_RATIO
+from ops.deepseek_v4.config import BLOCK, INDEXED_RATIO, Config
 from ops.deepseek_v4.layer import Arguments, Attention, Compressor, Experts, Layer
 from ops.deepseek_v4.model import Model
 from ops.deepseek_v4.rotary import rotary_table
@@ -22,9 +22,17 @@ Part = tuple[str, int | None]
 WHOLE, BY_OUTPUT, BY_INPUT = None, 0, 1
 
 
-class _Loader:
+class Source(Protocol):
+    """Tensors under the names of the released checkpoint."""
+
+    config: Config
+
+    def __getitem__(self, name: str) -> Tensor: ...
+
+
+class Loader:
     def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, rank: int, ranks: int, rows: Sequence[int], fp8: bool
+        self, checkpoint: Source, device: torch.device, rank: int, ranks: int, rows: Sequence[int], fp8: bool
     ) -> None:
         self.checkpoint, self.config, self.device = checkpoint, checkpoint.config, device
         self.rank, self.ranks, self.rows, self.options = rank, ranks, rows, {"fp8_activations": fp8}
@@ -150,7 +158,7 @@ def load(
     if config.o_groups % ranks or config.moe_intermediate_size // BLOCK % ranks:
         divided = f"{config.o_groups} output groups and an expert's {config.moe_intermediate_size // BLOCK} blocks"
         check.fail("ranks", f"a divisor of the {divided}", str(ranks))
-    loader = _Loader(checkpoint, torch.device(device), rank, ranks, rows, fp8_activations)
+    loader = Loader(checkpoint, torch.device(device), rank, ranks, rows, fp8_activations)
     table = functools.cache(lambda is_compressed: rotary_table(config, is_compressed, max_length).to(device))
     layers = [
         Layer(

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import hal
 from hal.op.packed import find_format
-from ops.deepseek_v4 import OPS, Runner, load, write_random_checkpoint
+from ops.deepseek_v4 import OPS, Runner, layer, load, write_random_checkpoint
 from ops.deepseek_v4.runner import MOST_DRAFTS, Row
 from tests.deepseek_v4.sublayers import row_errors
 
@@ -128,3 +128,9 @@ def test_a_refused_step_changes_nothing(model, act, message):
     with pytest.raises(hal.ArgumentError, match=message):
         act(runner)
     assert runner.lengths == [20, 0]
+
+
+def test_a_prefill_whose_scores_would_be_too_large_is_scored_in_parts(model, prefilled, monkeypatch):
+    hal.configure(determinism="batch")
+    monkeypatch.setattr(layer, "_MOST_SCORES", 30 * 64)
+    assert Runner(model).feed({0: TOKENS[:100]}, every_token=True).equal(prefilled[:100])
