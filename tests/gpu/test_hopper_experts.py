@@ -10,9 +10,10 @@ from tests.support.helpers import assert_meets_contract, present, run, sample
 
 pytestmark = pytest.mark.gpu
 OP, W4A16, W4A8 = "fused_moe", "nvidia.cuda_w4a16", "nvidia.cuda_w4a8"
+PLAIN = W4A16, W4A8, f"{W4A8}_invariant"
 
 
-@pytest.fixture(params=[kernel + form for kernel in (W4A16, W4A8) for form in ("", "_tiled")])
+@pytest.fixture(params=[*PLAIN, f"{W4A16}_tiled", f"{W4A8}_tiled", f"{W4A8}_tiled_invariant"])
 def experts(request, device):
     """Forces a kernel, and makes calls for it."""
     kernel = present(OP, request.param, device)
@@ -26,28 +27,29 @@ def experts(request, device):
     [
         {"E": 16, "H": 4096, "I": 2048, "k": 6, "limit": 10.0, "has_addend": True},
         {"E": 16, "H": 4096, "I": 512, "k": 6, "limit": 1.0, "share": 0.5},
+        {"E": 9, "H": 768, "I": 256, "k": 3},
         {"E": 70, "H": 768, "I": 256, "k": 16, "id_dtype": "int64"},
     ],
 )
-def test_any_batch_meets_the_contract_and_in_bf16_gives_a_row_the_same_bits(experts, sizes):
+def test_any_batch_meets_the_contract_and_an_invariant_kernel_gives_a_row_the_same_bits(experts, sizes):
     whole = experts(M=700, ragged=True, **sizes)
     assert_meets_contract(whole)
     expected = run(whole)
     for rows in (1, 3, 8, 9, 16, 200):
         part = whole.rows(slice(rows))
-        if whole.case["fp8_activations"] and rows <= 8:
+        if hal.explain(OP, **part.values).chosen in (W4A8, f"{W4A8}_tiled") and rows <= 8:
             assert relative_error(run(part), expected[:rows]) < 6e-2, rows
         else:
             assert same_bits((run(part),), (expected[:rows],)), rows
 
 
-@pytest.mark.parametrize("kernel", [W4A16, W4A8])
+@pytest.mark.parametrize("kernel", PLAIN)
 @pytest.mark.parametrize("rows", [3, 300])
 def test_widths_that_are_odd_multiples_of_128(device, kernel, rows):
     present(OP, kernel, device)
     hal.configure(force={OP: kernel})
     sizes = {"M": rows, "E": 5, "H": 384, "I": 640, "k": 2, "ragged": True}
-    assert_meets_contract(sample(OP, device, **sizes, w_dtype="int8", fp8_activations=kernel == W4A8))
+    assert_meets_contract(sample(OP, device, **sizes, w_dtype="int8", fp8_activations=W4A8 in kernel))
 
 
 @pytest.mark.parametrize("rows", [2, 300])
@@ -58,6 +60,8 @@ def test_scales_may_drift_along_a_row_and_blocks_may_be_empty(experts, rows):
         codes -= torch.randint_like(codes[..., ::4], 30).repeat_interleave(4, 2) // 10 * 15
         codes[:, ::3, 4:9] = 0
     assert_meets_contract(call)
+    if hal.explain(OP, **call.values).chosen.endswith("_invariant"):
+        assert torch.equal(run(call.rows(slice(1))), run(call)[:1])
 
 
 @pytest.mark.parametrize("rows", [3, 300])
@@ -80,11 +84,12 @@ def test_without_pdl_the_launches_give_the_same_bits(experts):
             assert torch.equal(run(call), expected)
 
 
-@pytest.mark.parametrize(("determinism", "expected"), [("none", W4A8), ("batch", W4A16)])
-def test_weights_are_packed_in_tiles_and_activations_rounded_unless_a_row_keeps_its_bits(device, determinism, expected):
-    present(OP, f"{expected}_tiled", device)
+@pytest.mark.parametrize(("determinism", "suffix"), [("none", ""), ("batch", "_invariant")])
+def test_weights_are_packed_in_tiles_and_activations_rounded(device, determinism, suffix):
+    expected = [W4A8 + suffix, f"{W4A8}_tiled{suffix}"]
+    present(OP, expected[1], device)
     hal.configure(determinism=determinism)
     values = sample(OP, device, M=20, E=8, H=768, I=256, w_dtype="uint8", fp8_activations=True).values
     packed = values | hal.pack(OP, [1, 32, 8192], **values)
-    assert [hal.explain(OP, **given).chosen for given in (values, packed)] == [expected, f"{expected}_tiled"]
+    assert [hal.explain(OP, **given).chosen for given in (values, packed)] == expected
     assert torch.equal(ops.fused_moe(**packed), ops.fused_moe(**values))

@@ -16,7 +16,7 @@ _MOST_UNSORTED_TOKENS = 8
 def _launcher(
     rounds: bool, target: Target, x: Tensor, w13: Any, w2: Any, _: Tensor, ids: Tensor, *, limit: Any, **__: Any
 ) -> Run:
-    """Both ways give the same bits, unless the activations are rounded."""
+    """Both ways give the same bits, unless the activations are rounded and the target is not invariant."""
     gemms = Weights(w13, is_down=False), Weights(w2, is_down=True)
     is_few = len(x) <= _MOST_UNSORTED_TOKENS and mxfp4_token.fits(target, gemms, ids.shape[1])
     plan = mxfp4_token.plan if is_few else mxfp4_tiles.plan

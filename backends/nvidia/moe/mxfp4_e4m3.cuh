@@ -60,3 +60,42 @@ struct Unit {
     return most == NAN_SCALE ? __int_as_float(0x7fffffff) : power_of_two(before - scale);
   }
 };
+
+// For a lane's two rows. All of a warp's units move at once, so the bits depend on which 16 rows it has.
+struct E4m3Widener {
+  Unit units[2];
+  Magnitudes magnitudes[2];
+
+  template <int COLUMNS>
+  __device__ void set_scales(const int (&scales)[2], float* sums) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) magnitudes[half] = Magnitudes::exact(scales[half] - units[half].scale);
+    if (__all_sync(ALL_LANES, units[0].holds(scales[0]) & units[1].holds(scales[1]))) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float factor = units[half].move(scales[half]);
+      magnitudes[half] = Magnitudes::rounded(scales[half] - units[half].scale);
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 4; ++i)
+        asm volatile("mul.f32 %0, %0, %1;" : "+f"(sums[i / 2 * 4 + 2 * half + i % 2]) : "f"(factor));
+    }
+  }
+  __device__ void widen(unsigned (*left)[4], int half, const Uint4& words, int word) const {
+    magnitudes[half].widen(left[0][half], left[0][half + 2], words.pair[word]);
+  }
+  __device__ float gain(int half) const { return units[half].value(); }
+};
+
+// Rounds a row of activations under one scale.
+struct RowScale {
+  float scale, inverse;
+
+  __device__ RowScale(unsigned largest) : scale(low(largest) / 448), inverse(reciprocal(scale)) {}
+
+  template <bool IS_PAIRED>
+  __device__ uint2 rounded(const Uint4& values) const {
+    auto scaled = [&](int i) { return value_at(values, IS_PAIRED ? paired_place(i) : i) * inverse; };
+    auto two = [&](int i) { return to_e4m3(scaled(2 * i), scaled(2 * i + 1)); };
+    return {two(0) | two(1) << 16, two(2) | two(3) << 16};
+  }
+};

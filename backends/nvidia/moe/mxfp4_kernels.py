@@ -44,7 +44,7 @@ def _declare(kind: str, is_tiled: bool) -> None:
         name=f"cuda_{kind}" + "_tiled" * is_tiled,
         accepts=functools.partial(_takes, rounds, 256 if is_tiled else 128),
         priority=CUDA_PRIORITY + 10 * rounds + 5 * is_tiled,
-        determinism="run" if rounds else "batch",
+        adapts_to_batch=rounds,
         formats=layouts.IN_TILES if is_tiled else None,
     )
 

@@ -3,7 +3,7 @@
 //
 // Defined by the caller: TOP_K, MOST_EXPERTS, and IS_SCALED for activations in fp8.
 
-#include "mxfp4.cuh"
+#include "mxfp4_e4m3.cuh"
 
 constexpr int SORT_THREADS = 1024, QUANTISE_THREADS = 256, SUM_THREADS = 128;
 
@@ -78,18 +78,16 @@ __device__ void quantise(const Uint4* rows, Uint4* permuted, float* scales, long
   unsigned most = 0;
 #pragma unroll 8
   for (int vector = lane; vector < width / 8; vector += 32) most = largest_magnitudes(Uint4(rows[vector]), most);
-  const float scale = low(__reduce_max_sync(ALL_LANES, largest_magnitude(most))) / 448;
-  const float inverse = reciprocal(scale);
-  if (lane == 0) scales[row] = scale;
+  const RowScale scale(__reduce_max_sync(ALL_LANES, largest_magnitude(most)));
+  if (lane == 0) scales[row] = scale.scale;
 #pragma unroll 2
   for (int quarter = lane; quarter < width / 32; quarter += 32) {
     Uint4 halves[2];
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
       const Uint4 values = rows[quarter / 4 * 16 + block * 4 + quarter % 4];
-      auto scaled = [&](int i) { return value_at(values, IS_PAIRED ? paired_place(i) : i) * inverse; };
-      auto two = [&](int i) { return to_e4m3(scaled(2 * i), scaled(2 * i + 1)); };
-      halves[0].pair[block] = two(0) | two(1) << 16, halves[1].pair[block] = two(2) | two(3) << 16;
+      const uint2 bytes = scale.rounded<IS_PAIRED>(values);
+      halves[0].pair[block] = bytes.x, halves[1].pair[block] = bytes.y;
     }
     permuted[2 * quarter] = halves[0], permuted[2 * quarter + 1] = halves[1];
   }

@@ -201,35 +201,13 @@ __device__ int first_row_of_lane() {
 
 // A word of each of a lane's rows gives the left operand of one MMA in e4m3, and of two in bf16.
 #if IS_SCALED
-struct Widener {
-  Unit units[2];
-  Magnitudes magnitudes[2];
-
-  template <int COLUMNS>
-  __device__ void set_scales(const int (&scales)[2], Accumulator& sums) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) magnitudes[half] = Magnitudes::exact(scales[half] - units[half].scale);
-    if (__all_sync(ALL_LANES, units[0].holds(scales[0]) & units[1].holds(scales[1]))) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float factor = units[half].move(scales[half]);
-      magnitudes[half] = Magnitudes::rounded(scales[half] - units[half].scale);
-#pragma unroll
-      for (int i = 0; i < COLUMNS / 4; ++i)
-        asm volatile("mul.f32 %0, %0, %1;" : "+f"(sums.at[i / 2 * 4 + 2 * half + i % 2]) : "f"(factor));
-    }
-  }
-  __device__ void widen(unsigned (*left)[4], int half, const Uint4& words, int word) const {
-    magnitudes[half].widen(left[0][half], left[0][half + 2], words.pair[word]);
-  }
-  __device__ float gain(int half) const { return units[half].value(); }
-};
+typedef E4m3Widener Widener;
 #else
 struct Widener {
   unsigned factors[2];
 
   template <int COLUMNS>
-  __device__ void set_scales(const int (&scales)[2], Accumulator&) {
+  __device__ void set_scales(const int (&scales)[2], float*) {
     factors[0] = widen_scale(scales[0]), factors[1] = widen_scale(scales[1]);
   }
   __device__ void widen(unsigned (*left)[4], int half, const Uint4& words, int word) const {
@@ -317,7 +295,7 @@ __device__ void multiply(SharedStorage& shared, Pipeline& pipeline, Accumulator&
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {
         const int panel = (first + i) * INPUT_BYTES;
-        widener.set_scales<COLUMNS>(scales[i], sums);
+        widener.set_scales<COLUMNS>(scales[i], sums.at);
         if constexpr (!IS_SCALED && COLUMNS <= 16)
           multiply_by_warps<COLUMNS>(sums, widener, words[i], shared.inputs[stage] + panel);
         else

@@ -5,9 +5,10 @@
 // In the second the block also adds the experts' results.
 //
 // Defined by the caller: IS_DOWN, N (the result's columns), K, TOP_K, STRIPS, STAGES, SHARED_BYTES, IS_TILED,
-// PREFETCHED_QUARTERS, and ROUNDS if the activations may be rounded.
+// PREFETCHED_QUARTERS, ROUNDS if the activations may be rounded, and IS_E4M3 if they must be as after a sort.
 
 #include "mxfp4_int8.cuh"
+#include "mxfp4_token_e4m3.cuh"
 
 struct PairedChunk {
   Uint4 words[4][4];  // By word and then by block, as they are read.
@@ -36,24 +37,60 @@ struct WidenedSums {
   __device__ float total(int half) const { return sums[2 * half] * SUM_GAIN; }
 };
 
-#if ROUNDS
-typedef RoundedChunk InputChunk;
-typedef IntegerSums Sums;
-#else
-typedef PairedChunk InputChunk;
-typedef WidenedSums Sums;
-#endif
+// Each chunk of the inputs is converted on its own.
+template <typename Chunk, int ROWS, int CHUNKS>
+struct ChunkedInputs {
+  Chunk chunks[ROWS * CHUNKS];
 
-constexpr int WARPS = STRIPS * TOP_K, THREADS = 32 * WARPS, STRIP_COLUMNS = IS_DOWN ? 16 : 8;
+  __device__ void init() {}
+  template <int EACH>
+  __device__ void store(const Uint4 (&vectors)[EACH], int threads) {
+#pragma unroll
+    for (int i = 0; i < EACH; ++i) {
+      const unsigned at = threadIdx.x + i * threads;
+      chunks[at / 16].store(vectors[i], at % 16, at < 16 * ROWS * CHUNKS);
+    }
+  }
+};
+
+template <typename Inner>
+struct ChunkedSums {
+  Inner inner;
+
+  template <typename Chunk, int ROWS, int CHUNKS>
+  __device__ void add(const ChunkedInputs<Chunk, ROWS, CHUNKS>& inputs, int row, int chunk, const Uint4 (&words)[2],
+                      const unsigned (&scales)[2]) {
+    inner.add(inputs.chunks[row * CHUNKS + chunk], words, scales);
+  }
+  template <typename Inputs>
+  __device__ float total(const Inputs&, int, int half) const {
+    return inner.total(half);
+  }
+};
+
+// A wgmma takes whole warpgroups, which spare warps fill.
+constexpr int WARPS = STRIPS * TOP_K, THREADS = IS_E4M3 ? (WARPS + 3) / 4 * 128 : 32 * WARPS;
+constexpr int STRIP_COLUMNS = IS_DOWN ? 16 : 8;
 constexpr int BLOCKS_PER_TOKEN = (N / STRIP_COLUMNS + STRIPS - 1) / STRIPS;
 constexpr int ALL_CHUNKS = K / CHUNK, STEPS = (ALL_CHUNKS + 1) / 2;
 constexpr int EXPERT_ROWS = IS_DOWN ? N : 2 * N, SECOND_HALF = IS_DOWN ? 8 : N;
-constexpr int INPUT_VECTORS = (IS_DOWN ? TOP_K : 1) * K / 8;
+constexpr int INPUT_ROWS = IS_DOWN ? TOP_K : 1, INPUT_VECTORS = INPUT_ROWS * K / 8;
 constexpr int SCALES_A_COPY = K % 512 ? 4 : 16, COPIES_A_ROW = K / 32 / SCALES_A_COPY;
+
+#if IS_E4M3
+typedef E4m3Inputs<INPUT_ROWS, ALL_CHUNKS> StoredInputs;
+typedef E4m3Sums Sums;
+#elif ROUNDS
+typedef ChunkedInputs<RoundedChunk, INPUT_ROWS, ALL_CHUNKS> StoredInputs;
+typedef ChunkedSums<IntegerSums> Sums;
+#else
+typedef ChunkedInputs<PairedChunk, INPUT_ROWS, ALL_CHUNKS> StoredInputs;
+typedef ChunkedSums<WidenedSums> Sums;
+#endif
 
 struct SharedStorage {
   Uint4 rings[WARPS][STAGES][16][8];
-  InputChunk inputs[INPUT_VECTORS / 16];
+  StoredInputs inputs;
   unsigned char scales[WARPS][16][(COPIES_A_ROW | 1) * SCALES_A_COPY];  // Padded, so that rows lie in different banks.
   Mbarrier full_barriers[WARPS][STAGES];
   float results[STRIPS][TOP_K][16], weights[TOP_K];
@@ -73,13 +110,19 @@ struct Strip {
   __device__ Strip(SharedStorage& shared, const TensorMap& weights) : shared(shared), weights(weights) {
     warp = uniform(threadIdx.x / 32), token = blockIdx.x / BLOCKS_PER_TOKEN, slot = warp % TOP_K;
     first_column = (blockIdx.x % BLOCKS_PER_TOKEN * STRIPS + warp / TOP_K) * STRIP_COLUMNS;
-    if (threadIdx.x % 32 < STAGES) shared.full_barriers[warp][threadIdx.x % 32].init(1);
+    if (THREADS > 32 * WARPS && warp >= WARPS)
+      warp = slot, first_column = N;  // It multiplies whatever another's ring holds.
+    else if (threadIdx.x % 32 < STAGES)
+      shared.full_barriers[warp][threadIdx.x % 32].init(1);
     if (threadIdx.x == 0) prefetch_tensor_map(weights);
     __syncwarp();
+    shared.inputs.init();
   }
 
   __device__ int pair() const { return token * TOP_K + slot; }
   __device__ bool has_work() const { return expert >= 0 && first_column < N; }
+  __device__ bool multiplies() const { return IS_E4M3 || has_work(); }
+  __device__ float total(const Sums& sums, int half) const { return sums.total(shared.inputs, slot % INPUT_ROWS, half); }
 
   __device__ void load(int stage, int step) {
     if (!elect_one()) return;
@@ -106,7 +149,8 @@ struct Strip {
   }
 
   template <typename Then>
-  __device__ Sums multiply(const InputChunk* inputs, Then before_last_step) {
+  __device__ Sums multiply(Then before_last_step) {
+    const bool loads = !IS_E4M3 || has_work();
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncwarp();
     const int row = row_of_quad(), block = threadIdx.x % 4;
@@ -114,8 +158,8 @@ struct Strip {
     PipelineState<STAGES> pipeline;
 #pragma unroll 1
     for (int step = 0; step < STEPS; ++step, pipeline.advance()) {
-      if (step == STEPS - 1) before_last_step();
-      shared.full_barriers[warp][pipeline.stage].wait(pipeline.parity);
+      if (step == STEPS - 1 && loads) before_last_step();
+      if (loads) shared.full_barriers[warp][pipeline.stage].wait(pipeline.parity);
 #pragma unroll
       for (int chunk = 0; chunk < 2; ++chunk) {
         if (ALL_CHUNKS % 2 && 2 * step + chunk == ALL_CHUNKS) break;
@@ -126,10 +170,10 @@ struct Strip {
           words[half] = shared.rings[warp][pipeline.stage][8 * half + row][(4 * chunk + block) ^ row];
           scales[half] = shared.scales[warp][8 * half + row][(2 * step + chunk) * CHUNK_SCALES + block];
         }
-        sums.add(inputs[2 * step + chunk], words, scales);
+        sums.add(shared.inputs, slot % INPUT_ROWS, 2 * step + chunk, words, scales);
       }
       __syncwarp();
-      if (step + STAGES < STEPS) load(pipeline.stage, step + STAGES);
+      if (step + STAGES < STEPS && loads) load(pipeline.stage, step + STAGES);
     }
     return sums;
   }
@@ -142,13 +186,6 @@ struct Inputs {
   __device__ void load(const Half* from) {
 #pragma unroll
     for (int i = 0; i < EACH; ++i) vectors[i] = ((const Uint4*)from)[min(threadIdx.x + i * THREADS, INPUT_VECTORS - 1)];
-  }
-  __device__ void store(InputChunk* to) {
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) {
-      const unsigned at = threadIdx.x + i * THREADS;
-      to[at / 16].store(vectors[i], at % 16, at < INPUT_VECTORS);
-    }
   }
 };
 
@@ -167,11 +204,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Inputs inputs;
   inputs.load(x + (long long)strip.token * K);
   strip.start(ids, has_wide_ids, experts, w13_scale);
-  inputs.store(strip.shared.inputs);
+  strip.shared.inputs.store(inputs.vectors, THREADS);
   __syncthreads();
-  if (!strip.has_work()) return;
+  if (!strip.multiplies()) return;
 
-  const Sums sums = strip.multiply(strip.shared.inputs, [&] {
+  const Sums sums = strip.multiply([&] {
     // Memory stays busy with w2 while this launch ends and the next starts. Each warp fetches an equal part.
     const long long first_value = ((long long)strip.expert * N + strip.first_column) * K;
     if (PREFETCHED_QUARTERS && elect_one()) {
@@ -179,8 +216,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       prefetch_bytes(w2 + first_value / 2, 8 * K / 2 * PREFETCHED_QUARTERS / 4);
     }
   });
-  const float result = swiglu(sums.total(0), sums.total(1), limit);
-  if (threadIdx.x % 4 == 0) hidden[(long long)strip.pair() * N + strip.first_column + row_of_quad()] = pack(result, 0);
+  const float result = swiglu(strip.total(sums, 0), strip.total(sums, 1), limit);
+  if (threadIdx.x % 4 == 0 && strip.has_work())
+    hidden[(long long)strip.pair() * N + strip.first_column + row_of_quad()] = pack(result, 0);
 }
 #else
 // The launch before this one releases it only after its own wait, so all but `hidden` may be read at once.
@@ -202,12 +240,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   pdl_wait_then_release();
   Inputs inputs;
   inputs.load(hidden + (long long)strip.token * TOP_K * K);
-  inputs.store(shared.inputs);
+  shared.inputs.store(inputs.vectors, THREADS);
   __syncthreads();
 
-  const Sums sums = strip.has_work() ? strip.multiply(shared.inputs + strip.slot * ALL_CHUNKS, [] {}) : Sums();
+  const Sums sums = strip.multiplies() ? strip.multiply([] {}) : Sums();
   auto& results = shared.results[strip.warp / TOP_K];
-  if (const unsigned rounded = pack(sums.total(0), sums.total(1)); lane % 4 == 0)  // As after a sort.
+  const unsigned rounded = pack(strip.total(sums, 0), strip.total(sums, 1));  // As after a sort.
+  if (lane % 4 == 0 && strip.has_work())
     results[strip.slot][row_of_quad()] = low(rounded), results[strip.slot][row_of_quad() + 8] = high(rounded);
   __syncthreads();
   if (!writes) return;

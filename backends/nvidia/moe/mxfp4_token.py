@@ -12,7 +12,7 @@ from backends.nvidia.runtime import nvrtc
 from backends.nvidia.runtime.nvrtc import HALF_AN_SM, WHOLE_SM
 
 _OVER_HALF_AN_SM = HALF_AN_SM + 1024
-_MOST_WARPS = 24
+_MOST_WARPS, _WGMMA_COLUMNS = 24, 8
 
 
 class Tiling(NamedTuple):
@@ -28,12 +28,14 @@ def _strips(target: Target, weights: Weights, top_k: int) -> int:
 
 
 def _shared_bytes(target: Target, weights: Weights, top_k: int, stages: int) -> int:
-    inputs = weights.K // 128 * 272 * (top_k if weights.is_down else 1)
+    inputs = weights.K // 128 * (128 if target.invariant else 272) * (top_k if weights.is_down else 1)
     of_warp = stages * (16 * 128 + 8) + 16 * (weights.K // 32 + 20)
-    return inputs + _strips(target, weights, top_k) * top_k * of_warp + 256
+    return inputs + _strips(target, weights, top_k) * top_k * of_warp + 512
 
 
 def fits(target: Target, gemms: tuple[Weights, Weights], top_k: int) -> bool:
+    if target.invariant and top_k > _WGMMA_COLUMNS:
+        return False
     return all(_shared_bytes(target, weights, top_k, 2) <= WHOLE_SM for weights in gemms)
 
 
@@ -56,11 +58,13 @@ def _launch(target: Target, weights: Weights, ids: Tensor, rounds: bool, *scalar
         STAGES=stages,
         SHARED_BYTES=shared,
         ROUNDS=rounds,
+        IS_E4M3=target.invariant,
         PREFETCHED_QUARTERS=0 if is_down else tiling.prefetched_quarters,
     )
     name, types = ("hal_fused_moe_token_down_sm90", "ii") if is_down else ("hal_fused_moe_token_up_sm90", "iif")
     blocks = tokens * cdiv(weights.rows // 16, strips)
-    launch = nvrtc.Launch(module, name, blocks, 32 * strips * top_k, types, *scalars, shared=shared)
+    threads = 128 * cdiv(strips * top_k, 4) if target.invariant else 32 * strips * top_k
+    launch = nvrtc.Launch(module, name, blocks, threads, types, *scalars, shared=shared)
     return weights.passed_to(launch, module, 8)
 
 
