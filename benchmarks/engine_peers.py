@@ -83,6 +83,21 @@ def tilelang_mhc(module: str, function: str) -> Peer:
     return peer
 
 
+def vllm_delayed_mhc(call: Call) -> Run:
+    importlib.import_module("tilelang")
+    fused = _vllm("model_executor.kernels.mhc.tilelang").mhc_fused_post_pre_delayed_tilelang
+    return lambda x, residual, post, comb, pre, weight, scale, base, norm_weight: fused(
+        x, residual, post[..., None], comb, weight, scale, base, 1e-6, 1e-6, 1e-6, 2.0, 20, pre, norm_weight
+    )
+
+
+def undelayed_mhc(call: Call) -> Run:
+    """Our own op for V4, at the same sizes."""
+    return lambda x, residual, post, comb, pre, weight, scale, base, norm_weight: functions["mhc_post_pre"](
+        x, residual, post, comb, weight, scale, base, norm_weight=norm_weight
+    )
+
+
 def _complex_table(call: Call) -> Tensor:
     return torch.complex(*call.values["cos_sin"].chunk(2, 1))
 

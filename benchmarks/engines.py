@@ -70,6 +70,12 @@ RACES = {
         },
         {"H": 4096},
     ),
+    "delayed": Race(
+        "mhc_post_pre_delayed",
+        _rows(1, 32, 128, 1024, 4096),
+        {"vLLM": peers.vllm_delayed_mhc, "mhc_post_pre": peers.undelayed_mhc},
+        {"H": 5120, "norm_dtype": "bfloat16"},
+    ),
     "w4a8": Race(
         "fused_moe", _rows(1, 8, 32, 256, 4096), {"Humming": peers.adapter("nvidia.humming_w4a8")}, _MXFP4 | _ROUNDED
     ),

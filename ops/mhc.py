@@ -1,4 +1,4 @@
-"""DeepSeek-V4's hyper-connections: M tokens, each with n residual streams of H values."""
+"""DeepSeek-V4's hyper-connections, and V4.1's delayed form: M tokens, each with n residual streams of H values."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -30,6 +30,21 @@ class MhcPostPre(NamedTuple):
     comb: Tensor
 
 
+class MhcPreDelayed(NamedTuple):
+    layer_input: Tensor
+    post: Tensor
+    comb: Tensor
+    pre: Tensor
+
+
+class MhcPostPreDelayed(NamedTuple):
+    new_residual: Tensor
+    layer_input: Tensor
+    post: Tensor
+    comb: Tensor
+    pre: Tensor
+
+
 def hc_combine_reference(residual: Tensor, pre: Tensor) -> Tensor:
     """The streams [M, n, H] summed with weights pre [M, n], as [M, H]."""
     return _combine(residual, pre)
@@ -52,7 +67,8 @@ def mhc_pre_reference(
     norm_weight: Tensor | None = None,
 ) -> MhcPre:
     """A layer's input, through `rms_norm` if there is a norm_weight, and the gates that mix its output back in."""
-    return _pre(residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters, norm_weight)
+    post, comb, pre = _gates(residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters)
+    return MhcPre(_layer_input(residual, pre, norm_weight, rms_eps), post, comb)
 
 
 def mhc_post_pre_reference(
@@ -71,8 +87,46 @@ def mhc_post_pre_reference(
 ) -> MhcPostPre:
     """`mhc_post` of one layer, then `mhc_pre` of the next."""
     new_residual = _post(x, residual, post, comb)
-    following = _pre(new_residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters, norm_weight)
-    return MhcPostPre(new_residual, *following)
+    post, comb, pre = _gates(new_residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters)
+    return MhcPostPre(new_residual, _layer_input(new_residual, pre, norm_weight, rms_eps), post, comb)
+
+
+def mhc_pre_delayed_reference(
+    residual: Tensor,
+    pre: Tensor | None,
+    weight: SmallWeight,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    rms_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+    sinkhorn_iters: int = 20,
+    norm_weight: Tensor | None = None,
+) -> MhcPreDelayed:
+    """`mhc_pre` that combines with the `pre` of the layer before, or takes stream 0 for None, and hands on its own."""
+    gates = _gates(residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters)
+    return MhcPreDelayed(_layer_input(residual, pre, norm_weight, rms_eps), *gates)
+
+
+def mhc_post_pre_delayed_reference(
+    x: Tensor,
+    residual: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    pre: Tensor,
+    weight: SmallWeight,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    rms_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+    sinkhorn_iters: int = 20,
+    norm_weight: Tensor | None = None,
+) -> MhcPostPreDelayed:
+    """`mhc_post` of one layer, then `mhc_pre_delayed` of the next."""
+    new_residual = _post(x, residual, post, comb)
+    gates = _gates(new_residual, weight, scale, base, rms_eps, hc_eps, sinkhorn_iters)
+    return MhcPostPreDelayed(new_residual, _layer_input(new_residual, pre, norm_weight, rms_eps), *gates)
 
 
 def hc_head_reference(
@@ -92,16 +146,15 @@ def _post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     return mixed.to(residual.dtype).contiguous()
 
 
-def _pre(
-    residual: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    base: Tensor,
-    rms_eps: float,
-    hc_eps: float,
-    sinkhorn_iters: int,
-    norm_weight: Tensor | None,
-) -> MhcPre:
+def _layer_input(residual: Tensor, pre: Tensor | None, norm_weight: Tensor | None, rms_eps: float) -> Tensor:
+    combined = fresh(residual[:, 0], residual.dtype) if pre is None else _combine(residual, pre)
+    return combined if norm_weight is None else normalised(combined, norm_weight, rms_eps)
+
+
+def _gates(
+    residual: Tensor, weight: Tensor, scale: Tensor, base: Tensor, rms_eps: float, hc_eps: float, sinkhorn_iters: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """post, comb and pre."""
     n = residual.shape[1]
     cuts = [n, n, n * n]
     parts = zip(_project(residual, weight, rms_eps).split(cuts, dim=1), base.split(cuts), strict=True)
@@ -111,15 +164,20 @@ def _pre(
     for _ in range(sinkhorn_iters - 1):
         comb = comb / (comb.sum(2, keepdim=True) + hc_eps)
         comb = comb / (comb.sum(1, keepdim=True) + hc_eps)
-    layer_input = _combine(residual, pre.sigmoid() + hc_eps)
-    if norm_weight is not None:
-        layer_input = normalised(layer_input, norm_weight, rms_eps)
-    return MhcPre(layer_input, (2 * post.sigmoid()).contiguous(), comb.contiguous())
+    return (2 * post.sigmoid()).contiguous(), comb.contiguous(), (pre.sigmoid() + hc_eps).contiguous()
 
 
 def _project(residual: Tensor, weight: Tensor, rms_eps: float) -> Tensor:
     flat = widened(residual).flatten(1)
     return (flat @ weight.T) * torch.rsqrt(flat.square().mean(1, keepdim=True) + rms_eps)
+
+
+def _check_pre(args: Arguments, pre: Any, is_delayed: bool, has_post: bool) -> None:
+    if pre is None and is_delayed and not has_post:  # A model's first layer.
+        args.case["pre_dtype"] = None
+    else:
+        dtypes = torch.float32 if is_delayed else (*ACTIVATIONS, torch.float64, *FP8)
+        args.tensor("pre", pre, "M n", dtypes, dtype_as="pre_dtype")
 
 
 def _check(args: Arguments, *, residual: Tensor, **given: Any) -> None:
@@ -128,7 +186,7 @@ def _check(args: Arguments, *, residual: Tensor, **given: Any) -> None:
     args.positive("residual", "n", "H")
     _, n, hidden = residual.shape
     if "pre" in given:
-        args.tensor("pre", given["pre"], "M n", (*ACTIVATIONS, torch.float64, *FP8), dtype_as="pre_dtype")
+        _check_pre(args, given["pre"], is_delayed="weight" in given, has_post="x" in given)
     if "x" in given:
         args.tensor("x", given["x"], "M H", residual.dtype)
         args.tensor("post", given["post"], "M n", torch.float32)
@@ -154,14 +212,14 @@ def _inputs(
     n: int = 4,
     H: int = 4096,
     dtype: str = "bfloat16",
-    pre_dtype: str = "float32",
+    pre_dtype: str | None = "float32",
     norm_dtype: str | None = None,
 ) -> Built:
     mixes = n * (n + 2) if parts == 3 else n
-    makers: dict[str, Callable[[], Tensor]] = {
+    makers: dict[str, Callable[[], Tensor | None]] = {
         "x": lambda: make.normal(M, H, dtype=dtype),
         "residual": lambda: make.normal(M, n, H, dtype=dtype),
-        "pre": lambda: make.normal(M, n, dtype=pre_dtype, mean=0.5, std=0.3),
+        "pre": lambda: make.normal(M, n, dtype=pre_dtype, mean=0.5, std=0.3) if pre_dtype else None,
         "post": lambda: make.uniform(M, n, high=2.0),
         "comb": lambda: make.uniform(M, n, n, high=2 / max(n, 1)),
         "weight": lambda: make.normal(mixes, n * H, std=max(n * H, 1) ** -0.5),
@@ -185,6 +243,16 @@ _SAMPLES: list[Case] = [
     {"M": 2, "H": 7168},
     {"M": 1100, "H": 4096},
 ]
+_DELAYED_SAMPLES: list[Case] = [
+    *_SAMPLES[:4],
+    {"M": 2, "H": 5120},
+    {"M": 2, "H": 5120, "norm_dtype": "bfloat16"},
+    {"M": 900, "H": 5120},
+]
+_FIRST_LAYER_CASES: list[Case] = [
+    {"M": 3, "H": 72, "pre_dtype": None},
+    {"M": 9, "H": 5120, "pre_dtype": None, "norm_dtype": "bfloat16"},
+]
 _EDGE_CASES: list[Case] = [
     {"M": 0},
     {"M": 1, "H": 1024},
@@ -202,7 +270,12 @@ _NORMED_CASES: list[Case] = [
 
 
 def _definition(
-    arguments: str, outputs: Callable[..., Any], rows: Sequence[tuple[int, int]], parts: int = 0
+    arguments: str,
+    outputs: Callable[..., Any],
+    rows: Sequence[tuple[int, int]],
+    parts: int = 0,
+    samples: Sequence[Case] = _SAMPLES,
+    edge_cases: Sequence[Case] = (),
 ) -> hal.define_op:
     names = arguments.split()
     options: Case = {"rms_eps": 0.25, "hc_eps": 0.05, **({"sinkhorn_iters": 2} if parts == 3 else {})}
@@ -212,8 +285,13 @@ def _definition(
         tolerance=_tolerance,
         check=_check,
         outputs=outputs,
-        samples=_SAMPLES,
-        edge_cases=[*_EDGE_CASES, *([{"M": 2, "H": 2048, **options}] if parts else []), *_NORMED_CASES * len(norms)],
+        samples=samples,
+        edge_cases=[
+            *_EDGE_CASES,
+            *([{"M": 2, "H": 2048, **options}] if parts else []),
+            *_NORMED_CASES * len(norms),
+            *edge_cases,
+        ],
         extras=("norm_weight",) if norms else (),
         batch_dims=("M",),
         per_row=tuple(name for name in names if name not in ("weight", "scale", "base")),
@@ -239,6 +317,14 @@ def _outputs_post_pre(x: Tensor, residual: Tensor, post: Tensor, *_: Any, **__: 
     return MhcPostPre(_outputs_post(x, residual), *_outputs_pre(residual, post))
 
 
+def _outputs_pre_delayed(residual: Tensor, pre: Tensor | None, weight: Tensor, *_: Any, **__: Any) -> MhcPreDelayed:
+    return MhcPreDelayed(*_outputs_pre(residual, weight), weight.new_empty(residual.shape[:2]))
+
+
+def _outputs_post_pre_delayed(x: Tensor, residual: Tensor, post: Tensor, *_: Any, **__: Any) -> MhcPostPreDelayed:
+    return MhcPostPreDelayed(*_outputs_post_pre(x, residual, post), post.new_empty(residual.shape[:2]))
+
+
 hc_combine = _definition("residual pre", _outputs_combined, [(1, 7168), (1024, 7168), (16384, 7168)])(
     hc_combine_reference
 )
@@ -258,6 +344,25 @@ _SWEEP = [(tokens, hidden) for hidden in (4096, 7168) for tokens in (1, 16, 32, 
 mhc_post_pre = _definition("x residual post comb weight scale base", _outputs_post_pre, _SWEEP, parts=3)(
     mhc_post_pre_reference
 )
+
+
+mhc_pre_delayed = _definition(
+    "residual pre weight scale base",
+    _outputs_pre_delayed,
+    [(1, 5120), (32, 5120), (1024, 5120)],
+    parts=3,
+    samples=_DELAYED_SAMPLES,
+    edge_cases=_FIRST_LAYER_CASES,
+)(mhc_pre_delayed_reference)
+
+
+mhc_post_pre_delayed = _definition(
+    "x residual post comb pre weight scale base",
+    _outputs_post_pre_delayed,
+    [(tokens, 5120) for tokens in (1, 32, 128, 1024, 4096)],
+    parts=3,
+    samples=_DELAYED_SAMPLES,
+)(mhc_post_pre_delayed_reference)
 
 
 hc_head = _definition("residual weight scale base", _outputs_combined, [(32, 4096), (1024, 4096)], parts=1)(

@@ -39,7 +39,7 @@ def four_bf16_streams(residual: Tensor, hidden_multiple: int = 8, least_hidden: 
 
 
 def two_launches(residual: Tensor, partial_floats: int, project: Run, finish: Run) -> Run:
-    """`mhc_post_pre`, with `partial_floats` a token between its launches. What an op lacks comes as None."""
+    """`mhc_post_pre_delayed`, with `partial_floats` a token between its launches. What an op lacks comes as None."""
     new_partials = allocator(residual.device, torch.float32, len(residual) * partial_floats)
 
     def run(
@@ -47,6 +47,7 @@ def two_launches(residual: Tensor, partial_floats: int, project: Run, finish: Ru
         residual: Tensor,
         post: Tensor | None,
         comb: Tensor | None,
+        pre: Tensor | None,
         weight: Tensor,
         scale: Tensor,
         base: Tensor,
@@ -55,28 +56,41 @@ def two_launches(residual: Tensor, partial_floats: int, project: Run, finish: Ru
         layer_input: Tensor,
         new_post: Tensor | None,
         new_comb: Tensor | None,
+        new_pre: Tensor | None = None,
     ) -> None:
         partials, streams = new_partials(), residual if x is None else new_residual
-        project(x, residual, post, comb, weight, new_residual, partials)
-        finish(partials, streams, scale, base, norm_weight, layer_input, new_post, new_comb)
+        # A delayed op knows its `pre` from the start, so `project` combines the streams while it has them.
+        combined = None if new_pre is None else layer_input
+        project(x, residual, post, comb, pre, weight, new_residual, combined, partials)
+        finish(partials, streams, scale, base, norm_weight, layer_input, new_post, new_comb, new_pre)
 
     return run
 
 
 def mhc_launchers(launcher: Callable[..., Run]) -> tuple[Callable[..., Run], ...]:
-    """Those of `mhc_post_pre`, `mhc_pre` and `hc_head`, from one that returns `two_launches`."""
+    """Those of `mhc_post_pre`, `mhc_pre`, `hc_head` and the two delayed ops, from one that returns `two_launches`."""
 
     def post_pre(target: Target, x: Tensor, residual: Tensor, *rest: Tensor, **options: Any) -> Run:
-        return launcher(target, residual, rest[2], has_post=True, **options)
+        run = launcher(target, residual, rest[2], has_post=True, **options)
+        return lambda x, residual, post, comb, *rest: run(x, residual, post, comb, None, *rest)
 
     def pre(target: Target, residual: Tensor, weight: Tensor, *_: Tensor, **options: Any) -> Run:
         run = launcher(target, residual, weight, has_post=False, **options)
         return lambda residual, weight, scale, base, norm_weight, layer_input, post, comb: run(
-            None, residual, None, None, weight, scale, base, norm_weight, None, layer_input, post, comb
+            None, residual, None, None, None, weight, scale, base, norm_weight, None, layer_input, post, comb
         )
 
     def head(target: Target, *tensors: Tensor, **options: Any) -> Run:
         run = pre(target, *tensors, **options)
         return lambda residual, weight, scale, base, out: run(residual, weight, scale, base, None, out, None, None)
 
-    return post_pre, pre, head
+    def post_pre_delayed(target: Target, x: Tensor, residual: Tensor, *rest: Tensor, **options: Any) -> Run:
+        return launcher(target, residual, rest[3], has_post=True, is_delayed=True, has_pre=True, **options)
+
+    def pre_delayed(target: Target, residual: Tensor, pre: Tensor | None, *rest: Tensor, **options: Any) -> Run:
+        run = launcher(target, residual, rest[0], has_post=False, is_delayed=True, has_pre=pre is not None, **options)
+        return lambda residual, pre, weight, scale, base, norm_weight, *results: run(
+            None, residual, None, None, pre, weight, scale, base, norm_weight, None, *results
+        )
+
+    return post_pre, pre, head, post_pre_delayed, pre_delayed

@@ -1,6 +1,7 @@
 """The hyper-connection ops. Unlike Hygon's fork, AMD's AITER can fuse the norm that follows them."""
 
 import functools
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,7 @@ from backends.common import aiter
 from backends.common.checks import (
     require,
 )
-from backends.common.mhc import composed, mhc_scalars
+from backends.common.mhc import composed, four_bf16_streams, mhc_scalars
 from backends.rocm import declare
 
 _NORMED_HIDDEN = (1280, 2560, 4096, 7168)
@@ -60,3 +61,49 @@ _declare_with_norm("mhc_post_pre", "aiter_composed", needs=aiter.PRE | aiter.POS
     composed(aiter.post, pre)
 )
 aiter.declare_post_and_head(declare)
+
+_DELAYED = "mhc_fused_post_pre_delayed_rmsnorm"
+_declare_delayed = functools.partial(
+    declare,
+    needs={"delayed": f"aiter.ops.triton.fusions.{_DELAYED}:{_DELAYED}"},
+    extras={"norm_weight"},
+    archs={"gfx950"},  # No other has its table of tilings.
+)
+
+
+def _delayed_takes(residual_at: int) -> Callable[..., str | None]:
+    def accepts(platform: hal.Platform, *args: Tensor, norm_weight: Tensor | None = None, **_: Any) -> str | None:
+        # Its tilings are for V4.1's H, and it has no mask for columns.
+        return require((norm_weight is not None, "a norm_weight")) or four_bf16_streams(args[residual_at], 5120)
+
+    return accepts
+
+
+def _delayed(
+    lib: SimpleNamespace, tensors: Sequence[Tensor], carried: Sequence[Tensor | None], **options: Any
+) -> tuple[Tensor, ...]:
+    """`carried` is the `pre`, and any `x`, `post` and `comb`."""
+    norm = {"norm_weight": options.pop("norm_weight"), "norm_eps": options["rms_eps"]}
+    streams, post, comb, layer_input, own_pre = lib.delayed(*tensors, *mhc_scalars(**options), *carried, **norm)
+    return streams, layer_input, post.squeeze(2), comb, own_pre
+
+
+@_declare_delayed("mhc_pre_delayed", "aiter", accepts=_delayed_takes(0))
+def pre_delayed(
+    lib: SimpleNamespace, residual: Tensor, pre: Tensor | None, *rest: Tensor, **options: Any
+) -> tuple[Tensor, ...]:
+    return _delayed(lib, (residual, *rest), (pre,), **options)[1:]
+
+
+@_declare_delayed("mhc_post_pre_delayed", "aiter", accepts=_delayed_takes(1))
+def post_pre_delayed(
+    lib: SimpleNamespace,
+    x: Tensor,
+    residual: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    pre: Tensor,
+    *rest: Tensor,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    return _delayed(lib, (residual, *rest), (pre, x, post, comb), **options)

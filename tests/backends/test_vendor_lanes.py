@@ -30,7 +30,12 @@ TRIED_ON_A_CALL = {
     ("qkv_prepare", "nvidia.sglang"),
     ("linear_fp8", "rocm.aiter_shuffled"),
 }
-NEED_A_NEWER_RELEASE = {("moe_route", "nvidia.sglang_grouped"), ("moe_route", "nvidia.flashinfer")}
+NEED_A_NEWER_RELEASE = {
+    ("moe_route", "nvidia.sglang_grouped"),
+    ("moe_route", "nvidia.flashinfer"),
+    ("mhc_pre_delayed", "rocm.aiter"),
+    ("mhc_post_pre_delayed", "rocm.aiter"),
+}
 
 
 def lane(platform, *values):

@@ -13,6 +13,7 @@ from tests.support.helpers import assert_meets_contract, each_kernel, explain, p
 
 pytestmark = pytest.mark.gpu
 MHC_OPS = ["hc_combine", "mhc_post", "mhc_pre", "mhc_post_pre", "hc_head"]
+DELAYED_OPS = ["mhc_pre_delayed", "mhc_post_pre_delayed"]
 
 
 def declared(names):
@@ -24,8 +25,12 @@ def test_conformance(device, op, kernel_id):
     assert failures_of(present(op, kernel_id, device), device) == []
 
 
-@pytest.mark.parametrize("hidden", [4096, 7168])
-@pytest.mark.parametrize(("op", "kernel_id"), declared(MHC_OPS))
+def at_model_sizes(v4_ops, v41_ops):
+    v4 = [(*pair, hidden) for pair in declared(v4_ops) for hidden in (4096, 7168)]
+    return pytest.mark.parametrize(("op", "kernel_id", "hidden"), v4 + [(*pair, 5120) for pair in declared(v41_ops)])
+
+
+@at_model_sizes(MHC_OPS, DELAYED_OPS)
 def test_mhc_at_model_sizes_eagerly_and_replayed(device, op, kernel_id, hidden):
     present(op, kernel_id, device)
     hal.configure(force={op: kernel_id})
@@ -47,14 +52,13 @@ def test_mhc_at_model_sizes_eagerly_and_replayed(device, op, kernel_id, hidden):
         assert Judge(call)(explain(call).eligible[0].declared, lambda *_, results=results: results)[1] is None
 
 
-@pytest.mark.parametrize("hidden", [4096, 7168])
-@pytest.mark.parametrize(("op", "kernel_id"), declared(["mhc_post_pre"]))
+@at_model_sizes(["mhc_post_pre"], ["mhc_post_pre_delayed"])
 def test_eight_chained_layers(device, op, kernel_id, hidden):
     present(op, kernel_id, device)
     hal.configure(force={op: kernel_id})
 
     def after(layer, results):
-        return layer.with_tensors(dict(zip(("residual", "x", "post", "comb"), results, strict=True)))
+        return layer.with_tensors(dict(zip(("residual", "x", "post", "comb", "pre"), results, strict=False)))
 
     for tokens in (1, 16, 32, 33, 36, 64, 128, 4096):
         first, *layers = (sample(op, device, seed, M=tokens, H=hidden) for seed in range(8))

@@ -17,7 +17,7 @@ from hal.probe.conformance import with_gaps
 from tests.support.helpers import combine, combine_inputs, each_kernel, explain, run, run_into, sample, smallest
 
 WITH_RESULTS = [op for op in ops.names() if registry[op].results]
-IN_PLACE = [("add_rms_norm", 1), ("mhc_post", 0), ("mhc_post_pre", 0)]
+IN_PLACE = [("add_rms_norm", 1), ("mhc_post", 0), ("mhc_post_pre", 0), ("mhc_post_pre_delayed", 0)]
 
 
 def results(call):

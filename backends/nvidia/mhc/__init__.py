@@ -31,18 +31,17 @@ def _post_pre_takes(platform: hal.Platform, x: Tensor, *tensors: Tensor, **optio
     return _pre_takes(platform, *tensors, **options)
 
 
-declare_cuda(
-    "mhc_post_pre",
-    f"{__name__}.pre:post_pre_launcher",
-    accepts=_post_pre_takes,
-    extras={"norm_weight"},
-    in_place=True,
-    adapts_to_batch=True,
-    tactics={f"warps{warps}": {"warps": warps} for warps in (4, 8)},
-)
-declare_cuda(
-    "mhc_pre", f"{__name__}.pre:pre_launcher", accepts=_pre_takes, extras={"norm_weight"}, adapts_to_batch=True
-)
+_GATED: dict[str, Any] = {"extras": {"norm_weight"}, "adapts_to_batch": True}
+for _form in ("pre", "pre_delayed"):
+    declare_cuda(f"mhc_{_form}", f"{__name__}.pre:{_form}_launcher", accepts=_pre_takes, **_GATED)
+    declare_cuda(
+        f"mhc_post_{_form}",
+        f"{__name__}.pre:post_{_form}_launcher",
+        accepts=_post_pre_takes,
+        in_place=True,
+        tactics={f"warps{warps}": {"warps": warps} for warps in (4, 8)},
+        **_GATED,
+    )
 declare_cuda("hc_head", f"{__name__}.pre:head_launcher", accepts=_pre_takes, adapts_to_batch=True)
 declare_with_pdl(portable.COMBINE)
 declare_with_pdl(portable.POST)

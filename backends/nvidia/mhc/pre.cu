@@ -1,9 +1,11 @@
-// mhc_pre, mhc_post_pre and hc_head for 4 bf16 streams on Hopper, in two dependent launches.
+// mhc_pre, mhc_post_pre, their delayed forms and hc_head for 4 bf16 streams on Hopper, in two dependent launches.
 // A token's arithmetic depends only on H and WARPS, never on the other tokens.
 //
 // Defined by the caller: H, MIXES (24, or 4 for the head), HAS_POST, WARPS, STAGES (tiles in flight),
 // FINISH_THREADS, NORM_BYTES (of a norm weight, or 0; with one, a block of `finish` covers H), and
 // STAYS_IN_L2: whether the new streams can wait there for `finish`, provided that the inputs make room.
+// IS_DELAYED: `project` combines the streams, by the caller's `pre` if HAS_PRE and else by taking the first. They are
+// then read only once, and `finish` has just the gates and any norm to do.
 
 #include "common.cuh"
 
@@ -14,7 +16,8 @@ constexpr int MIX_TILES = (MIXES + 7) / 8;
 constexpr int VECTORS = 4;
 
 // A row of partial sums. What the combine needs lies in its first 32 bytes.
-constexpr int WIDTH = 32, SQUARES = 4, POST = 8, COMB = 16;
+constexpr int WIDTH = 32, SQUARES = 4, COMBINED_SQUARES = 5, POST = 8, COMB = 16;
+constexpr bool NORMS_IN_PLACE = IS_DELAYED && NORM_BYTES;
 __device__ constexpr int column_of(int mix) { return mix < 4 ? mix : mix < 8 ? mix - 4 + POST : mix - 8 + COMB; }
 
 __device__ float sigmoid(float z) { return reciprocal(1.f + __expf(-z)); }
@@ -22,15 +25,15 @@ __device__ float sigmoid(float z) { return reciprocal(1.f + __expf(-z)); }
 // One thread's share of a token: eight neighbouring values of each stream.
 struct Share {
   Uint4 streams[STREAMS], x;
-  Float4 post, comb[STREAMS];
+  Float4 post, pre, comb[STREAMS];
 };
 
 // One tile's inputs on their way in. A warp reads back only what it copied itself, so they need no barrier.
 struct Stage {
   Uint4 streams[STREAMS][32 * WARPS], x[32 * WARPS];
-  Float4 post[WARPS][TILE], comb[WARPS][TILE][STREAMS];
+  Float4 post_and_pre[1 + HAS_PRE][WARPS][TILE], comb[WARPS][TILE][STREAMS];
 };
-static_assert(sizeof(Stage) == 3200 * WARPS);  // The caller counts on it.
+static_assert(sizeof(Stage) == (3200 + 128 * HAS_PRE) * WARPS);  // The caller counts on it.
 
 template <bool IS_LAST_USE>
 __device__ void copy_16_bytes(void* to, const void* from) {
@@ -49,7 +52,8 @@ __device__ void copy_16_bytes(void* to, const void* from) {
 // and no shared memory. An fp32 weight goes in as two bf16, one above the other in the 16-row operand.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
     hal_mhc_pre_project_sm90(const Half* x, const Half* residual, const float* post, const float* comb,
-                             const float* weight, Half* new_residual, float* partials, int tokens) {
+                             const float* pre, const float* weight, Half* new_residual, Half* layer_input,
+                             float* partials, int tokens) {
   const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
   const int split = blockIdx.x % SPLITS;
   const int h = (split * WARPS + warp) * 32 + quarter * 8;
@@ -68,8 +72,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
       if (HAS_POST) {
         copy_16_bytes<STAYS_IN_L2>(&stage.x[threadIdx.x], x + token * H + h_read);
         copy_16_bytes<false>(&stage.comb[warp][row][quarter], comb + (token * STREAMS + quarter) * STREAMS);
-        if (quarter == 0) copy_16_bytes<false>(&stage.post[warp][row], post + token * STREAMS);
+        if (quarter == 0) copy_16_bytes<false>(&stage.post_and_pre[0][warp][row], post + token * STREAMS);
       }
+      if (HAS_PRE && quarter == 1) copy_16_bytes<false>(&stage.post_and_pre[HAS_PRE][warp][row], pre + token * STREAMS);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
@@ -82,7 +87,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
       share.streams[i] = stage.streams[i][threadIdx.x];
       if (HAS_POST) share.comb[i] = stage.comb[warp][row][i];
     }
-    if (HAS_POST) share.x = stage.x[threadIdx.x], share.post = stage.post[warp][row];
+    if (HAS_POST) share.x = stage.x[threadIdx.x], share.post = stage.post_and_pre[0][warp][row];
+    if (HAS_PRE) share.pre = stage.post_and_pre[HAS_PRE][warp][row];
     return share;
   };
   auto prefetch_share = [&](int start) {
@@ -91,6 +97,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
     if (HAS_POST && quarter == 0) prefetch_l2(x + token * H + h_read);
     if (HAS_POST && warp == 0 && quarter > 0)
       prefetch_l2(quarter == 1 ? post + token * 4 : comb + token * 16 + quarter % 2 * 8);
+    if (HAS_PRE && warp == 1 && quarter == 1) prefetch_l2(pre + token * STREAMS);
   };
   auto weights_of = [&](int tile, int stream) {
     return weight + (min(tile * 8 + row, MIXES - 1) * STREAMS + stream) * H + h_read;
@@ -123,7 +130,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
     request(start + (STAGES - 1) * step, stages[(stage + STAGES - 1) % STAGES]);
     const Share share = receive(stages[stage]);
 
-    float sums[MIX_TILES][4] = {}, squares = 0.f;
+    float sums[MIX_TILES][4] = {}, squares = 0.f, combined[8] = {};
+    const bool is_stored = is_inside && start + row < tokens;
 #pragma unroll
     for (int j = 0; j < STREAMS; ++j) {
       Uint4 stream = share.streams[j];
@@ -140,9 +148,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
           stream.pair[p] = pack(even, odd);
         }
         squares = fmaf(odd, odd, fmaf(even, even, squares));
+        if (HAS_PRE || (IS_DELAYED && j == 0)) {
+          const float gate = HAS_PRE ? share.pre.at[j] : 1.f;
+          combined[2 * p] = fmaf(gate, low(stream.pair[p]), combined[2 * p]);
+          combined[2 * p + 1] = fmaf(gate, high(stream.pair[p]), combined[2 * p + 1]);
+        }
       }
-      if (HAS_POST && is_inside && start + row < tokens)
-        *(Uint4*)(new_residual + ((long long)(start + row) * STREAMS + j) * H + h) = stream;
+      if (HAS_POST && is_stored) *(Uint4*)(new_residual + ((long long)(start + row) * STREAMS + j) * H + h) = stream;
 #pragma unroll
       for (int half = 0; half < 2; ++half)
 #pragma unroll
@@ -150,10 +162,25 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
           mma_m16n8k16(sums[tile], weights[tile][j][half], stream.pair[2 * half], stream.pair[2 * half + 1]);
     }
 
-    squares = is_inside ? squares : 0.f;
-    squares += __shfl_xor_sync(ALL_LANES, squares, 1);
-    squares += __shfl_xor_sync(ALL_LANES, squares, 2);
-    if (quarter == 0) by_warp[turn][warp][row][SQUARES] = squares;
+    auto hand_over = [&](float sum, int column) {
+      sum = is_inside ? sum : 0.f;
+      sum += __shfl_xor_sync(ALL_LANES, sum, 1);
+      sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+      if (quarter == 0) by_warp[turn][warp][row][column] = sum;
+    };
+    hand_over(squares, SQUARES);
+    if (IS_DELAYED) {
+      Uint4 packed;
+      float combined_squares = 0.f;
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        const float even = combined[2 * p], odd = combined[2 * p + 1];
+        packed.pair[p] = pack(even, odd);
+        combined_squares = fmaf(odd, odd, fmaf(even, even, combined_squares));
+      }
+      if (is_stored) *(Uint4*)(layer_input + (long long)(start + row) * H + h) = packed;
+      if (NORMS_IN_PLACE) hand_over(combined_squares, COMBINED_SQUARES);
+    }
 #pragma unroll
     for (int tile = 0; tile < MIX_TILES; ++tile)
 #pragma unroll
@@ -161,7 +188,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
         by_warp[turn][warp][2 * quarter + t][column_of(tile * 8 + row)] = sums[tile][t] + sums[tile][2 + t];
     __syncthreads();
     const int column = threadIdx.x % WIDTH;
-    const bool is_used = column <= SQUARES || (MIXES > 4 && (column >= COMB || column / 4 == POST / 4));
+    const bool is_used = column <= (NORMS_IN_PLACE ? COMBINED_SQUARES : SQUARES) ||
+                         (MIXES > 4 && (column >= COMB || column / 4 == POST / 4));
     for (int token = warp; token < TILE; token += WARPS) {
       float sum = 0.f;
 #pragma unroll
@@ -177,12 +205,13 @@ __device__ float sum_of_four(float value, int step, float extra) {
   return ((value + extra) + a) + (b + __shfl_xor_sync(ALL_LANES, value, 3 * step));
 }
 
-// One warp makes a token's post and comb, with a lane for each column of the partial sums.
+// One warp makes a token's post, comb and any pre, with a lane for each column of the partial sums.
 __device__ void make_gates(const float* partials, const float* scale, const float* base, float* post, float* comb,
-                           float rms_eps, float hc_eps, int sinkhorn_iters) {
+                           float* pre, float rms_eps, float hc_eps, int sinkhorn_iters) {
   const int lane = threadIdx.x % 32;
-  const bool is_comb = lane >= COMB;
-  const float factor = scale[is_comb ? 2 : 1], offset = base[is_comb ? lane - COMB + 8 : 4 + lane % 4];
+  const bool is_comb = lane >= COMB, is_pre = IS_DELAYED && lane < STREAMS;
+  const int part = is_comb ? 2 : is_pre ? 0 : 1;
+  const float factor = scale[part], offset = base[is_comb ? lane - COMB + 8 : 4 * part + lane % 4];
   float sums[4] = {};
 #pragma unroll 64
   for (int split = 0; split < SPLITS; split += 4)
@@ -191,7 +220,8 @@ __device__ void make_gates(const float* partials, const float* scale, const floa
   const float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
   const float norm = rsqrtf(__shfl_sync(ALL_LANES, sum, SQUARES) * (1.f / (STREAMS * H)) + rms_eps);
   const float z = sum * norm * factor + offset;
-  if (lane / 4 == POST / 4) post[lane % 4] = 2.f * sigmoid(z);
+  if (lane / 4 == POST / 4 || is_pre)
+    (is_pre ? pre : post)[lane % 4] = is_pre ? sigmoid(z) + hc_eps : 2.f * sigmoid(z);
 
   float row_max = fmaxf(z, __shfl_xor_sync(ALL_LANES, z, 1));
   row_max = fmaxf(row_max, __shfl_xor_sync(ALL_LANES, row_max, 2));
@@ -214,10 +244,14 @@ struct Gains {
   }
 };
 
+__device__ float sum_over_warp(float value) {
+  value = sum_of_four(sum_of_four(value, 1, 0.f), 4, 0.f);
+  return value + __shfl_xor_sync(ALL_LANES, value, 16);
+}
+
 __device__ float sum_over_block(float value) {
   __shared__ float by_warp[FINISH_THREADS / 32];
-  value = sum_of_four(sum_of_four(value, 1, 0.f), 4, 0.f);
-  value += __shfl_xor_sync(ALL_LANES, value, 16);
+  value = sum_over_warp(value);
   if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = value;
   __syncthreads();
   float sum = 0.f;
@@ -226,16 +260,41 @@ __device__ float sum_over_block(float value) {
   return sum;
 }
 
+// One block scales a token's layer_input where it lies.
+__device__ void norm_in_place(const float* partials, const Gains* norm_weight, Half* layer_input, float rms_eps) {
+  Uint4 values[VECTORS];
+  Gains gains[VECTORS];
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v)
+    if (const int at = threadIdx.x + v * FINISH_THREADS; at < H / 8)
+      values[v] = ((const Uint4*)layer_input)[at], gains[v] = norm_weight[at];
+  float squares = 0.f;
+#pragma unroll
+  for (int first = 0; first < SPLITS; first += 32)
+    if (const int split = first + threadIdx.x % 32; split < SPLITS)
+      squares += partials[split * WIDTH + COMBINED_SQUARES];
+  const float inverse_rms = rsqrtf(sum_over_warp(squares) * (1.f / H) + rms_eps);
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v)
+    if (const int at = threadIdx.x + v * FINISH_THREADS; at < H / 8) {
+#pragma unroll
+      for (int p = 0; p < 4; ++p)
+        values[v].pair[p] = pack(low(values[v].pair[p]) * inverse_rms * gains[v].at(2 * p),
+                                 high(values[v].pair[p]) * inverse_rms * gains[v].at(2 * p + 1));
+      ((Uint4*)layer_input)[at] = values[v];
+    }
+}
+
 // A group of tokens gets its blocks for the gates, which take longest, then one for each piece of its combines.
 // The last tokens go first, since those are the ones that `project` left in the L2 cache.
 extern "C" __global__ void __launch_bounds__(FINISH_THREADS, (NORM_BYTES ? 512 : 768) / FINISH_THREADS)
     hal_mhc_pre_finish_sm90(const float* partials, const Half* residual, const float* scale, const float* base,
-                            const Gains* norm_weight, Half* layer_input, float* post, float* comb, int tokens,
-                            int group_size, int sinkhorn_iters, float rms_eps, float hc_eps) {
+                            const Gains* norm_weight, Half* layer_input, float* post, float* comb, float* new_pre,
+                            int tokens, int group_size, int sinkhorn_iters, float rms_eps, float hc_eps) {
   constexpr int GATE_TOKENS = FINISH_THREADS / 32, PIECE = FINISH_THREADS * 8 * VECTORS;
   constexpr int PIECES = (H + PIECE - 1) / PIECE;
   const unsigned gate_blocks = MIXES > 4 ? group_size / GATE_TOKENS : 0,
-                 group_blocks = gate_blocks + group_size * PIECES;
+                 group_blocks = gate_blocks + (IS_DELAYED && !NORM_BYTES ? 0 : group_size * PIECES);
   const int place = blockIdx.x % group_blocks, block = place - gate_blocks;
   const int in_group = block < 0 ? place * GATE_TOKENS + threadIdx.x / 32 : block / PIECES;
   const long long token = tokens - 1 - (long long)(blockIdx.x / group_blocks) * group_size - in_group;
@@ -244,9 +303,11 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS, (NORM_BYTES ? 512 :
   if (token < 0) return;
   if (block < 0) {
     make_gates(partials + token * SPLITS * WIDTH, scale, base, post + token * STREAMS, comb + token * STREAMS * STREAMS,
-               rms_eps, hc_eps, sinkhorn_iters);
+               new_pre + token * STREAMS, rms_eps, hc_eps, sinkhorn_iters);
     return;
   }
+  if (NORMS_IN_PLACE) norm_in_place(partials + token * SPLITS * WIDTH, norm_weight, layer_input + token * H, rms_eps);
+  if (IS_DELAYED) return;
 
   const int first_h = block % PIECES * PIECE + threadIdx.x * 8;
   Uint4 streams[VECTORS][STREAMS];

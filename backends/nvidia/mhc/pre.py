@@ -8,7 +8,7 @@ from backends.common.launch import Run, Target, cdiv
 from backends.common.mhc import mhc_launchers, two_launches
 from backends.nvidia.runtime import nvrtc
 
-_TILE, _WIDTH, _STAGE_BYTES_A_WARP = 8, 32, 3200
+_TILE, _WIDTH, _STAGE_BYTES_A_WARP, _PRE_BYTES_A_WARP = 8, 32, 3200, 128
 _FINISH_WARPS, _FINISH_VALUES_A_WARP = 4, 1024
 _FITS_IN_L2 = 60 * 2**20
 _FOUR_WARPS_LEAD_UP_TO, _LATENCY_BOUND_UP_TO = 24, 256  # Tokens, from `hal bench mhc_post_pre --tactics`.
@@ -52,6 +52,8 @@ def _launcher(
     hc_eps: float,
     sinkhorn_iters: int = 0,
     norm_weight: Tensor | None = None,
+    is_delayed: bool = False,
+    has_pre: bool = False,
 ) -> Run:
     tokens, _, hidden = residual.shape
     warps, stages, stays_in_l2, group = target.tiling(_tiling(target, residual))
@@ -63,6 +65,8 @@ def _launcher(
         H=hidden,
         MIXES=len(weight),
         HAS_POST=has_post,
+        IS_DELAYED=is_delayed,
+        HAS_PRE=has_pre,
         WARPS=warps,
         STAGES=stages,
         FINISH_THREADS=32 * finish_warps,
@@ -71,14 +75,12 @@ def _launcher(
     )
     splits, has_gates = cdiv(hidden, 32 * warps), sinkhorn_iters > 0
     blocks = splits * min(cdiv(tokens, _TILE), _blocks_per_split(target, hidden, warps))
-    project = nvrtc.Launch(
-        module, "hal_mhc_pre_project_sm90", blocks, 32 * warps, "i", tokens, shared=stages * warps * _STAGE_BYTES_A_WARP
-    )
+    shared = stages * warps * (_STAGE_BYTES_A_WARP + has_pre * _PRE_BYTES_A_WARP)
+    project = nvrtc.Launch(module, "hal_mhc_pre_project_sm90", blocks, 32 * warps, "i", tokens, shared=shared)
     gate_blocks = cdiv(min(tokens, group), finish_warps)  # A warp makes one token's gates.
     group = gate_blocks * finish_warps
-    blocks = cdiv(tokens, group) * (
-        has_gates * gate_blocks + group * cdiv(hidden, finish_warps * _FINISH_VALUES_A_WARP)
-    )
+    pieces = 0 if is_delayed and norm_weight is None else cdiv(hidden, finish_warps * _FINISH_VALUES_A_WARP)
+    blocks = cdiv(tokens, group) * (has_gates * gate_blocks + group * pieces)
     finish = nvrtc.Launch(
         module,
         "hal_mhc_pre_finish_sm90",
@@ -94,4 +96,6 @@ def _launcher(
     return two_launches(residual, splits * _WIDTH, project, finish)
 
 
-post_pre_launcher, pre_launcher, head_launcher = mhc_launchers(_launcher)
+post_pre_launcher, pre_launcher, head_launcher, post_pre_delayed_launcher, pre_delayed_launcher = mhc_launchers(
+    _launcher
+)

@@ -36,13 +36,10 @@ def _post_pre_takes(platform: hal.Platform, x: Tensor, *tensors: Tensor, **optio
 
 COMBINE = declare("hc_combine", f"{__name__}.combine:launcher", accepts=_combine_takes)
 POST = declare("mhc_post", f"{__name__}.post:launcher", accepts=_post_takes, in_place=True)
-declare("mhc_pre", f"{__name__}.pre:pre_launcher", accepts=_pre_takes, extras={"norm_weight"}, adapts_to_batch=True)
-declare(
-    "mhc_post_pre",
-    f"{__name__}.pre:post_pre_launcher",
-    accepts=_post_pre_takes,
-    extras={"norm_weight"},
-    in_place=True,
-    adapts_to_batch=True,
-)
+_GATED: dict[str, Any] = {"extras": {"norm_weight"}, "adapts_to_batch": True}
+for _form in ("pre", "pre_delayed"):
+    declare(f"mhc_{_form}", f"{__name__}.pre:{_form}_launcher", accepts=_pre_takes, **_GATED)
+    declare(
+        f"mhc_post_{_form}", f"{__name__}.pre:post_{_form}_launcher", accepts=_post_pre_takes, in_place=True, **_GATED
+    )
 declare("hc_head", f"{__name__}.pre:head_launcher", accepts=_pre_takes, adapts_to_batch=True)

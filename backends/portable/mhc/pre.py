@@ -1,7 +1,8 @@
-"""`mhc_pre`, `mhc_post_pre` and `hc_head`, in two launches.
+"""`mhc_pre`, `mhc_post_pre`, their delayed forms and `hc_head`, in two launches.
 
 `project` cuts H into splits. It applies `mhc_post`, if there is one, and projects the streams while they are
 still in registers. `finish` adds up the splits; some of its programs run Sinkhorn while the others combine.
+In the delayed forms it is `project` that combines, which leaves those others only the norm, if there is one.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
 from backends.common.mhc import mhc_launchers, two_launches
-from backends.portable.mhc.streams import load_each, mixed
+from backends.portable.mhc.streams import load_each, mixed, weighted_sum
 from backends.portable.runtime.device import begin, dot, pinned, rounded
 from backends.portable.runtime.launch import Launch
 
@@ -38,9 +39,11 @@ def hal_mhc_pre_project(
     residual,
     post,
     comb,
+    pre,
     weight,
     new_residual,
-    partials,  # [SPLITS, M, WIDTH]: the MIXES projections, then the sum of squares.
+    combined,  # In the delayed forms: the streams by `pre`, or else the first.
+    partials,  # [SPLITS, M, WIDTH]: the MIXES projections, the streams' sum of squares, and that of `combined`.
     M,
     N: tl.constexpr,
     H: tl.constexpr,
@@ -50,6 +53,7 @@ def hal_mhc_pre_project(
     STEPS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
+    SQUARES_COMBINED: tl.constexpr,
     PRECISION: tl.constexpr,
     PROLOGUE: tl.constexpr,
 ):
@@ -63,9 +67,12 @@ def hal_mhc_pre_project(
             load_each(post + tokens * N, is_token, N, 1),
             load_each(comb + tokens * N * N, is_token, N * N, 1),
         )
+    if pre is not None:
+        pres = load_each(pre + tokens * N, is_token, N, 1)
 
     projected = tl.zeros((BLOCK_M, WIDTH), tl.float32)
     squares = tl.zeros((BLOCK_M,), tl.float32)
+    combined_squares = tl.zeros((BLOCK_M,), tl.float32)
     for step in range(STEPS):
         h = (split * STEPS + step) * BLOCK_H + tl.arange(0, BLOCK_H)
         is_inside = (h < H) | (SPLITS * STEPS * BLOCK_H == H)
@@ -86,11 +93,20 @@ def hal_mhc_pre_project(
                 tl.store(new_residual + at + j * H, stream, mask)
             squares += tl.sum(stream.to(tl.float32) * stream.to(tl.float32), 1)
             current = current + (stream,)  # type: ignore[assignment]
+        if combined is not None:
+            piece = current[0]  # type: ignore[misc]
+            if pre is not None:
+                piece = rounded(weighted_sum(current, pres, N), combined.dtype.element_ty)
+            tl.store(combined + tokens * H + h[None, :], piece, mask)
+            if SQUARES_COMBINED:
+                combined_squares += tl.sum(piece.to(tl.float32) * piece.to(tl.float32), 1)
         projected = dot(pinned(_side_by_side(current, N)).to(tl.float32), weights, projected, PRECISION)
 
     row = partials + (split.to(tl.int64) * M + tokens) * WIDTH
     tl.store(row + mixes, projected, is_token & (mixes < MIXES))
     tl.store(row + MIXES, squares[:, None], is_token)
+    if SQUARES_COMBINED:
+        tl.store(row + MIXES + 1, combined_squares[:, None], is_token)
 
 
 @triton.jit
@@ -112,10 +128,11 @@ def hal_mhc_pre_finish(
     residual,
     scale,
     base,
-    norm_weight,  # If it is not None, BLOCK_H covers H.
+    norm_weight,  # To combine with one, BLOCK_H must cover H.
     layer_input,
     post,
     comb,
+    new_pre,  # If it is not None, `project` has left the combined streams in `layer_input`.
     M,
     rms_eps,
     hc_eps,
@@ -137,24 +154,57 @@ def hal_mhc_pre_finish(
         # Last tokens first: those are the ones that `project` left in the L2 cache.
         token = (M - 1 - program // tl.cdiv(H, BLOCK_H)).to(tl.int64)
         h = program % tl.cdiv(H, BLOCK_H) * BLOCK_H + tl.arange(0, BLOCK_H)
-        columns = tl.arange(0, WIDTH)
-        parts = _load_splits(partials, M, token * WIDTH + columns, columns <= MIXES, WIDTH, SPLITS, SPLITS_POW2)
-        streams = load_each(residual + token * N * H + h, h < H, N, H)
-        pre_scale, pre_base = tl.load(scale), load_each(base, True, N, 1)
-        sums = tl.sum(parts, 0)
-        pre_scale *= tl.rsqrt(tl.sum(tl.where(columns == MIXES, sums, 0.0)) / (N * H) + rms_eps)
-        accumulator = tl.zeros((BLOCK_H,), tl.float32)
-        for i in tl.static_range(N):
-            pre = tl.sigmoid(tl.sum(tl.where(columns == i, sums, 0.0)) * pre_scale + pre_base[i]) + hc_eps
-            accumulator += pre * streams[i]
-        if norm_weight is not None:
-            gain = tl.load(norm_weight + h, h < H).to(tl.float32)
-            accumulator *= tl.rsqrt(tl.sum(accumulator * accumulator) / H + rms_eps) * gain
-        tl.store(layer_input + token * H + h, rounded(accumulator, layer_input.dtype.element_ty), h < H)
+        if new_pre is None:
+            _combine(partials, residual, scale, base, norm_weight, layer_input, token, h, M, rms_eps, hc_eps,
+                     N, H, MIXES, WIDTH, SPLITS, SPLITS_POW2)  # fmt: skip
+        elif norm_weight is not None:
+            splits = tl.arange(0, SPLITS_POW2)
+            at = (splits.to(tl.int64) * M + token) * WIDTH + MIXES + 1
+            squares = tl.load(partials + at, splits < SPLITS, other=0.0)
+            value = tl.load(layer_input + token * H + h, h < H).to(tl.float32)
+            value *= tl.load(norm_weight + h, h < H).to(tl.float32) * tl.rsqrt(tl.sum(squares) / H + rms_eps)
+            tl.store(layer_input + token * H + h, rounded(value, layer_input.dtype.element_ty), h < H)
     elif comb is not None:
         first = tl.program_id(0).to(tl.int64) * BLOCK_M
-        _gates(partials, scale, base, post, comb, first, M, rms_eps, hc_eps, sinkhorn_iters,
+        _gates(partials, scale, base, post, comb, new_pre, first, M, rms_eps, hc_eps, sinkhorn_iters,
                N, H, WIDTH, SPLITS, SPLITS_POW2, BLOCK_M)  # fmt: skip
+
+
+@triton.jit
+def _combine(
+    partials,
+    residual,
+    scale,
+    base,
+    norm_weight,
+    layer_input,
+    token,
+    h,
+    M,
+    rms_eps,
+    hc_eps,
+    N: tl.constexpr,
+    H: tl.constexpr,
+    MIXES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SPLITS_POW2: tl.constexpr,
+):
+    """A piece of one token's layer_input, by the `pre` of this projection."""
+    columns = tl.arange(0, WIDTH)
+    parts = _load_splits(partials, M, token * WIDTH + columns, columns <= MIXES, WIDTH, SPLITS, SPLITS_POW2)
+    streams = load_each(residual + token * N * H + h, h < H, N, H)
+    pre_scale, pre_base = tl.load(scale), load_each(base, True, N, 1)
+    sums = tl.sum(parts, 0)
+    pre_scale *= tl.rsqrt(tl.sum(tl.where(columns == MIXES, sums, 0.0)) / (N * H) + rms_eps)
+    accumulator = tl.zeros(h.shape, tl.float32)
+    for i in tl.static_range(N):
+        pre = tl.sigmoid(tl.sum(tl.where(columns == i, sums, 0.0)) * pre_scale + pre_base[i]) + hc_eps
+        accumulator += pre * streams[i]
+    if norm_weight is not None:
+        gain = tl.load(norm_weight + h, h < H).to(tl.float32)
+        accumulator *= tl.rsqrt(tl.sum(accumulator * accumulator) / H + rms_eps) * gain
+    tl.store(layer_input + token * H + h, rounded(accumulator, layer_input.dtype.element_ty), h < H)
 
 
 @triton.jit
@@ -164,6 +214,7 @@ def _gates(
     base,
     post,
     comb,
+    pre,
     first,
     M,
     rms_eps,
@@ -176,7 +227,7 @@ def _gates(
     SPLITS_POW2: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ):
-    """post and comb for BLOCK_M tokens."""
+    """post, comb and any pre for BLOCK_M tokens."""
     tokens, gates, cells = (first + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_M * N), tl.arange(0, BLOCK_M * N * N))
     gate_token, cell_token = first + gates // N, first + cells // (N * N)
     gate_mix, cell_mix = N + gates % N, 2 * N + cells % (N * N)
@@ -185,6 +236,9 @@ def _gates(
     cell = _load_splits(partials, M, cell_token * WIDTH + cell_mix, cell_token < M, WIDTH, SPLITS, SPLITS_POW2)
     gate_scale, cell_scale = tl.load(scale + 1), tl.load(scale + 2)
     gate_base, cell_base = tl.load(base + gate_mix), tl.load(base + cell_mix)
+    if pre is not None:
+        own = _load_splits(partials, M, gate_token * WIDTH + gates % N, gate_token < M, WIDTH, SPLITS, SPLITS_POW2)
+        own_scale, own_base = tl.load(scale), tl.load(base + gates % N)
     norm = tl.rsqrt(tl.sum(squares, 0) / (N * H) + rms_eps)
 
     z = tl.reshape(tl.sum(cell, 0), (BLOCK_M, N, N)) * (norm * cell_scale)[:, None, None]
@@ -199,8 +253,16 @@ def _gates(
         remaining -= 1
     tl.store(comb + first * N * N + cells, tl.reshape(matrix, (BLOCK_M * N * N,)), cell_token < M)
 
-    z_post = tl.reshape(tl.reshape(tl.sum(gate, 0), (BLOCK_M, N)) * (norm * gate_scale)[:, None], (BLOCK_M * N,))
-    tl.store(post + first * N + gates, 2 * tl.sigmoid(z_post + gate_base), gate_token < M)
+    tl.store(post + first * N + gates, 2 * _sigmoid(gate, norm * gate_scale, gate_base, N), gate_token < M)
+    if pre is not None:
+        tl.store(pre + first * N + gates, _sigmoid(own, norm * own_scale, own_base, N) + hc_eps, gate_token < M)
+
+
+@triton.jit
+def _sigmoid(parts, factors, base, N: tl.constexpr):
+    """Of N gates a token, from their splits and a factor for each token."""
+    z = tl.reshape(tl.sum(parts, 0), (factors.shape[0], N)) * factors[:, None]
+    return tl.sigmoid(tl.reshape(z, base.shape) + base)
 
 
 class Tiling(NamedTuple):
@@ -260,15 +322,17 @@ def _launcher(
     hc_eps: float,
     sinkhorn_iters: int = 0,
     norm_weight: Tensor | None = None,
+    is_delayed: bool = False,
     **_: Any,
 ) -> Run:
     tokens, n, hidden = residual.shape
     tiling = target.tiling(_tiling(target, residual))
-    if norm_weight is not None:
+    if norm_weight is not None and not is_delayed:
         tiling = tiling._replace(finish_h=ceil_pow2(hidden), finish_warps=clamp(ceil_pow2(hidden) // 1024, 4, 16))
     block_h, finish_h = (clamp(ceil_pow2(hidden), 16, block) for block in (tiling.block_h, tiling.finish_h))
     steps = cdiv(cdiv(hidden, block_h), tiling.splits)
-    splits, width = cdiv(hidden, steps * block_h), max(16, ceil_pow2(len(weight) + 1))
+    splits, width = cdiv(hidden, steps * block_h), max(16, ceil_pow2(len(weight) + 2))
+    pieces = 0 if is_delayed and norm_weight is None else cdiv(hidden, finish_h)
     sizes = {"M": tokens, "N": n, "H": hidden, "MIXES": len(weight), "WIDTH": width, "SPLITS": splits}
     launch_project = Launch(
         hal_mhc_pre_project,
@@ -278,6 +342,7 @@ def _launcher(
         STEPS=steps,
         BLOCK_M=tiling.block_m,
         BLOCK_H=block_h,
+        SQUARES_COMBINED=is_delayed and norm_weight is not None,
         PRECISION="tf32" if target.platform.arch == "gfx942" else None,  # NVIDIA's default; no other AMD GPU has it.
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -285,7 +350,7 @@ def _launcher(
     launch_finish = Launch(
         hal_mhc_pre_finish,
         target,
-        tokens * cdiv(hidden, finish_h) + (cdiv(tokens, tiling.finish_m) if sinkhorn_iters else 0),
+        tokens * pieces + (cdiv(tokens, tiling.finish_m) if sinkhorn_iters else 0),
         **sizes,
         rms_eps=float(rms_eps),
         hc_eps=float(hc_eps),
@@ -298,4 +363,6 @@ def _launcher(
     return two_launches(residual, splits * width, launch_project, launch_finish)
 
 
-post_pre_launcher, pre_launcher, head_launcher = mhc_launchers(_launcher)
+post_pre_launcher, pre_launcher, head_launcher, post_pre_delayed_launcher, pre_delayed_launcher = mhc_launchers(
+    _launcher
+)

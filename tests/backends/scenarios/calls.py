@@ -36,6 +36,10 @@ def normed_mhc(hidden):
     return "mhc_post_pre", {"M": 2, "H": hidden, "norm_dtype": "bfloat16", "rms_eps": 0.25}, {"x": "as built"}
 
 
+def delayed_mhc(op, **case):
+    return op, {"M": 2, "H": 5120, "norm_dtype": "bfloat16", "rms_eps": 0.25, **case}, {"residual": "as built"}
+
+
 def block_gemm(b="as built", **case):
     return "gemm_fp8_block", {"M": 3, "N": 256, "K": 384, **case}, {"b": b}
 
