@@ -174,7 +174,7 @@ def _project(residual: Tensor, weight: Tensor, rms_eps: float) -> Tensor:
 
 def _check_pre(args: Arguments, pre: Any, is_delayed: bool, has_post: bool) -> None:
     if pre is None and is_delayed and not has_post:  # A model's first layer.
-        args.case["pre_dtype"] = None
+        args.case["pre_dtype"] = "none"
     else:
         dtypes = torch.float32 if is_delayed else (*ACTIVATIONS, torch.float64, *FP8)
         args.tensor("pre", pre, "M n", dtypes, dtype_as="pre_dtype")
@@ -215,11 +215,11 @@ def _inputs(
     pre_dtype: str | None = "float32",
     norm_dtype: str | None = None,
 ) -> Built:
-    mixes = n * (n + 2) if parts == 3 else n
+    mixes, has_pre = n * (n + 2) if parts == 3 else n, pre_dtype not in (None, "none")
     makers: dict[str, Callable[[], Tensor | None]] = {
         "x": lambda: make.normal(M, H, dtype=dtype),
         "residual": lambda: make.normal(M, n, H, dtype=dtype),
-        "pre": lambda: make.normal(M, n, dtype=pre_dtype, mean=0.5, std=0.3) if pre_dtype else None,
+        "pre": lambda: make.normal(M, n, dtype=pre_dtype, mean=0.5, std=0.3) if has_pre else None,
         "post": lambda: make.uniform(M, n, high=2.0),
         "comb": lambda: make.uniform(M, n, n, high=2 / max(n, 1)),
         "weight": lambda: make.normal(mixes, n * H, std=max(n * H, 1) ** -0.5),
@@ -250,8 +250,8 @@ _DELAYED_SAMPLES: list[Case] = [
     {"M": 900, "H": 5120},
 ]
 _FIRST_LAYER_CASES: list[Case] = [
-    {"M": 3, "H": 72, "pre_dtype": None},
-    {"M": 9, "H": 5120, "pre_dtype": None, "norm_dtype": "bfloat16"},
+    {"M": 3, "H": 72, "pre_dtype": "none"},
+    {"M": 9, "H": 5120, "pre_dtype": "none", "norm_dtype": "bfloat16"},
 ]
 _EDGE_CASES: list[Case] = [
     {"M": 0},
