@@ -1,4 +1,4 @@
-"""LightOp, sgl-kernel, BoltOPs, and Hygon's AITER and FlashMLA. A module for each op family declares them.
+"""LightOp, sgl-kernel, BoltOPs, and Hygon's AITER, FlashMLA and FlashAttention. A module for each family declares them.
 
 Written from their source, without the hardware. So none declares a determinism level, which would be untested.
 """
@@ -32,6 +32,7 @@ backend = hal.Backend(
     libraries={
         "aiter": aiter_identity.library("hcu", _FROM_DTK.format("AITER (HYGON-AI/aiter-das)")),
         "boltops": hal.Library(_FROM_DTK.format("BoltOPs (HYGON-AI/BoltOPs) and TileLang")),
+        "flash_attn": hal.Library(_FROM_DTK.format("FlashAttention (HYGON-AI/flash-attention-das)")),
         "flash_mla": hal.Library(_FROM_DTK.format("FlashMLA (HYGON-AI/FlashMLA-das)")),
         "lightop": hal.Library(_FROM_DTK.format("LightOp (HYGON-AI/lightop)") + "; it needs ROCM_HOME and rocminfo"),
         "sgl_kernel": hal.Library(_FROM_DTK.format("sgl-kernel (HYGON-AI/sglang-das)")),

@@ -1,4 +1,4 @@
-"""Dense and sparse MLA on Hygon's FlashMLA, and LightOp's writers of the packed cache."""
+"""Dense and sparse MLA on Hygon's FlashMLA, `paged_attention` on its FlashAttention, and LightOp's cache writers."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from torch import Tensor
 
 import hal
 from backends.common import flash_mla
+from backends.common import paged_attention as paged
 from backends.common.checks import (
     require,
     within_int32,
@@ -158,3 +159,34 @@ for _name, _function in ("lightop", _INSERT.format("kvnorm", "_int32")), ("light
         writes_out=True,
         priority=BELOW_OURS,  # It overwrites q, so it works on a copy.
     )(prepare)
+
+
+def _paged_takes(platform: hal.Platform, q: Tensor, *tensors: Tensor, **options: Any) -> str | None:
+    k_cache, v_cache, page_table, *_ = tensors
+    # A prefill over pages of 64 is gathered into a buffer whose size needs a wait, and which a graph may overflow.
+    is_read_in_place = k_cache.shape[1] == 128 or (k_cache.shape[1] == 64 and len(q) <= len(page_table))
+    return require(
+        *paged.usual_needs(q, k_cache, v_cache, page_table, options["softmax_scale"]),
+        (k_cache.dtype == q.dtype, "caches of q's dtype"),
+        (q.shape[2] in (64, 128, 256), "D of 64, 128 or 256"),
+        (is_read_in_place, "pages of 128 tokens, or of 64 with no more queries than requests"),
+        (options["sinks"] is None, "no sinks"),
+        within_int32(q),
+    )
+
+
+@declare_for_bw(
+    "paged_attention",
+    "flash_attn",
+    # Only Hygon's build has this name for its flash_attn_varlen_func, and only that one takes these keywords.
+    needs={"attend": "flash_attn:varlen_fwd_unified"},
+    accepts=_paged_takes,
+    priority=lambda platform, q, *tensors, **_: backend.priority if paged.is_prefill(q, tensors[2]) else BELOW_OURS,
+    writes_out=True,
+)
+def _paged(
+    lib: SimpleNamespace, q: Tensor, k_cache: Tensor, v_cache: Tensor, *tensors: Tensor, out: Tensor, **options: Any
+) -> None:
+    batch = paged.Batch.of(q, k_cache, *tensors)
+    lib.attend(q, k_cache, v_cache, **batch.as_varlen(options["softmax_scale"], options["window"]), out=out)
+    paged.zero_rows(out, batch.is_void)

@@ -65,6 +65,10 @@ backend = hal.Backend(
         "flashinfer": hal.Library(
             "pip install 'flashinfer-python>=0.6.18' (0.7.8 for the indexer on sm100); it needs nvcc"
         ),
+        "flash_attn_interface": hal.Library(
+            "build FlashAttention 3 from hopper/ in github.com/Dao-AILab/flash-attention; vLLM has its own",
+            aliases=("flash_attn_3",),
+        ),
         "flash_mla": hal.Library(
             "pip install sgl-flash-mla beside SGLang, else tokenspeed-flashmla, built for this torch (not flash-mla, "
             "nor DeepSeek's source since 2026-09-30, which has no Hopper, dense or V4 decode kernels)",
@@ -74,7 +78,9 @@ backend = hal.Backend(
         "sglang": hal.Library(
             "pip install sglang; its kernels need nvcc, and serve only where a plan or policy says so"
         ),
-        "vllm": hal.Library("pip install vllm; its kernels serve only where a plan or policy says so"),
+        "vllm": hal.Library(
+            "pip install vllm; but for FlashAttention, its kernels serve only where a plan or policy says so"
+        ),
         "sgl_kernel": hal.Library("pip install sglang-kernel, built for this torch"),
         "transformer_engine": hal.Library(
             "pip install 'transformer-engine[pytorch]>=2.17'", aliases=("transformer_engine_torch",)

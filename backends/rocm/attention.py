@@ -1,4 +1,5 @@
 """Dense MLA on AITER's plain split-KV mode, and sparse MLA, for which it takes each list flat with its rows' starts.
+Also `paged_attention` on its unified attention.
 
 The dense kernel's persistent mode is left alone: there `max_split_per_batch` is a budget for the whole batch, so it can
 neither honour `max_splits` nor keep a request's bits from depending on its neighbours.
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import hal
+from backends.common import paged_attention as paged
 from backends.common.checks import require, within_int32
 from backends.common.flash_mla import CACHES, SPARSE_EXTRAS, has_aligned_pages
 from backends.portable.attention import COMPRESS
@@ -259,3 +261,38 @@ def over_pages(
 
 
 declare_ours_for_shuffled_pages(COMPRESS, "cache")
+
+
+def _paged_takes(platform: hal.Platform, q: Tensor, *tensors: Tensor, **options: Any) -> str | None:
+    k_cache, v_cache, page_table, *_ = tensors
+    scales = [options[name] for name in ("k_scale", "v_scale") if options[name] is not None]
+    return require(
+        *paged.usual_needs(q, k_cache, v_cache, page_table, options["softmax_scale"]),
+        (k_cache.dtype in (q.dtype, platform.fp8_dtype), "caches of q's dtype or this GPU's fp8"),
+        (all(scale.numel() == 1 for scale in scales), "one scale for each cache"),
+        (32 <= q.shape[2] <= 256, "D from 32 to 256"),
+        (k_cache.shape[1] in (16, 32, 64, 128), "pages of 16, 32, 64 or 128 tokens"),
+    )
+
+
+@declare(
+    "paged_attention",
+    "aiter",
+    needs={
+        "attend": tuple(
+            f"aiter.ops.triton{folder}.unified_attention:unified_attention" for folder in (".attention", "")
+        )
+    },
+    accepts=_paged_takes,
+    priority=lambda platform, q, *tensors, **_: ABOVE_OURS if paged.is_prefill(q, tensors[2]) else BELOW_OURS,
+    strided=paged.STRIDED,
+    writes_out=True,
+)
+def _paged(
+    lib: SimpleNamespace, q: Tensor, k_cache: Tensor, v_cache: Tensor, *tensors: Tensor, out: Tensor, **options: Any
+) -> None:
+    batch = paged.Batch.of(q, k_cache, *tensors)
+    keywords = batch.as_varlen(options["softmax_scale"], options["window"])
+    keywords |= {"q_descale": None, "k_descale": options["k_scale"], "v_descale": options["v_scale"]}
+    lib.attend(q, k_cache, v_cache, out, **keywords, softcap=0.0, sinks=options["sinks"])
+    paged.zero_rows(out, batch.is_void)

@@ -9,8 +9,20 @@ _LISTS |= {"compressed_page_size": (1, 70), "compressed": st.booleans(), "has_si
 _TOKENS = SLOTS | {"M": (0, 5), "R": st.sampled_from([2, 8]), "weight_dtype": FLOATS}
 _WINDOWS = _TOKENS | {"B": (1, 3), "r": (1, 9), "overlap": st.booleans(), "state_page_size": (1, 9)}
 _WINDOWS |= {"ends": st.sampled_from(["all", "some"]), "keeps_all": st.booleans()}
+_KV = {"kv_heads": (1, 2), "D": (1, 70), "page_size": (1, 70), "dtype": FLOATS, "kv_dtype": st.none() | FP8}
+_KV |= {"head_scales": st.booleans()}
 
 DRAWN = {
+    "paged_attention": fields(
+        **_KV,
+        T=(1, 30),
+        B=(1, 4),
+        heads=st.sampled_from([2, 6]),
+        tokens=(1, 200),
+        window=st.none() | st.integers(1, 100),
+        sink_dtype=st.none() | FLOATS,
+    ),
+    "kv_cache_write": fields(**_KV, T=SLOTS["M"], slot_dtype=SLOTS["slot_dtype"]),
     "mla_decode": st.one_of(
         fields(
             B=(1, 3),
@@ -42,6 +54,12 @@ DRAWN = {
     | fields(**_WINDOWS, d=st.sampled_from([8, 32]), cache_kind=FLOATS | st.just("indexer"), hadamard=st.booleans()),
 }
 COMPILED = {
+    "paged_attention": [
+        {"T": 4},
+        {"T": 512, "B": 1, "D": 256, "window": 128, "sink_dtype": "float32", "kv_dtype": "float8_e4m3fn"},
+        {"T": 512, "B": 1, "D": 256, "dtype": "float32"},
+    ],
+    "kv_cache_write": [{"kv_dtype": "float8_e4m3fn"}],
     "mla_decode": [
         {"B": 4},
         {"B": 4, "heads": 128, "D": 576},

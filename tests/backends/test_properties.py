@@ -29,7 +29,8 @@ def test_kernels_meet_the_contract(device, op, data):
     call = sample(op, device, seed=data.draw(st.integers(0, 99)), **case)
     if "seq_lens" in call.values:
         longest = case.get("L") or case["tokens"]
-        lengths = data.draw(st.lists(st.integers(-3, longest + 80), min_size=call.row_count, max_size=call.row_count))
+        count = len(call.values["seq_lens"])
+        lengths = data.draw(st.lists(st.integers(-3, longest + 80), min_size=count, max_size=count))
         call.values["seq_lens"].copy_(torch.tensor(lengths))
     for name, tensor in call.tensors.items():
         layouts = PACKED_LAYOUTS if tensor.dtype == torch.uint8 else LAYOUTS

@@ -15,6 +15,7 @@ from tests.support import ahead_of_time, nvrtc_builds
 
 # The case's field that grows with the context, where an op has one.
 CONTEXT = {"mla_decode": "tokens", "indexer_logits": "tokens", "topk_transform": "L", "sparse_mla_decode": "C"}
+CONTEXT |= {"paged_attention": "tokens"}
 # Scores and logits are read where they lie, so transposed ones have a stride that follows the rows.
 TRANSPOSED = {"topk_transform": "scores", "markov_greedy_step": "base_logits"}
 

@@ -67,7 +67,8 @@ def test_one_compiled_graph_serves_every_size(op, case):
 def test_export_keeps_the_rows_dynamic(op, case):
     first, other, rows = with_rows(op, 11, case), with_rows(op, 9, case), torch.export.Dim("rows")
     shapes = tuple({0: rows} if name in first.per_row else None for name in first.tensors)
-    if not first.per_row:
+    others = (name for name in first.tensors if name not in first.per_row)
+    if not first.per_row or any(first.values[name].shape != other.values[name].shape for name in others):
         shapes = tuple([torch.export.Dim.AUTO] * tensor.dim() for tensor in first.tensors.values())
     program = torch.export.export(Calling(first), tuple(first.tensors.values()), dynamic_shapes=(shapes,))
     assert same_bits(results_through(program.module(), other), results(other))

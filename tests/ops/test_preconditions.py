@@ -17,7 +17,11 @@ _LOGITS = {"M": 2, "heads": 2, "D": 32, "tokens": 100}
 _SPARSE = {"M": 2, "heads": 2, "D": 32, "W": 8, "C": 8, "packed": False}
 _GROUPED = {"M": 9, "G": 4, "N": 8, "K": 16}
 _PROMISED = {"M": 2, "N": 8, "K": 16, "power_of_two": True}
+_PAGED = {"T": 2, "heads": 2, "kv_heads": 1, "D": 16, "tokens": 30}
 BROKEN = [
+    ("paged_attention", _PAGED, "page_table", (1, 1), 5, r"page_table: expected pages from 0 to 4 .* 5 at \[1, 1\]"),
+    ("paged_attention", _PAGED, "query_starts", 2, 0, "query_starts: expected entries from 0 to 2 that never decrease"),
+    ("paged_attention", _PAGED, "query_starts", 2, 3, "query_starts: .* got 3 at"),
     ("mla_decode", _MLA, "page_table", (1, 1), -1, r"page_table: expected pages from 0 to 4 .* -1 at \[1, 1\]"),
     ("mla_decode", _MLA, "page_table", (0, 0), 5, "got 5 at"),
     ("indexer_logits", _LOGITS, "page_table", (1, 1), -1, "page_table: expected pages"),

@@ -5,6 +5,9 @@ import torch
 INDEXED = [
     ("mla_decode", {"B": 4, "heads": 2, "tokens": 64}),
     ("mla_decode", {"B": 4, "heads": 2, "tokens": 32, "page_size": 4}),
+    ("paged_attention", {"T": 9, "B": 8, "heads": 1, "kv_heads": 1, "D": 16, "tokens": 40}),
+    ("paged_attention", {"T": 2, "heads": 1, "kv_heads": 1, "D": 16, "tokens": 600, "window": 590}),
+    ("kv_cache_write", {"T": 8, "kv_heads": 1, "slot_dtype": "int64"}),
     ("indexer_logits", {"M": 4, "heads": 8, "tokens": 128}),
     ("indexer_logits", {"M": 4, "heads": 8, "tokens": 32, "page_size": 4}),
     ("sparse_mla_decode", {"M": 1, "heads": 2, "W": 8, "C": 8}),

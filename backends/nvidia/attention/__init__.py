@@ -13,7 +13,7 @@ from backends.common.checks import (
 )
 from backends.common.flash_mla import CACHES
 from backends.common.launch import cdiv, ceil_pow2
-from backends.nvidia.attention import libraries, prepare_kernels, prepare_libraries  # noqa: F401
+from backends.nvidia.attention import libraries, paged_libraries, prepare_kernels, prepare_libraries  # noqa: F401
 from backends.nvidia.runtime import CUDA_PRIORITY, declare_cuda, declare_with_pdl
 from backends.portable import attention as portable
 from ops.attention.cache import PACKED_D, is_packed
@@ -90,3 +90,5 @@ _declare_sparse(
 _declare_sparse(f"{__name__}.sparse_wgmma:launcher", name="cuda_wgmma", priority=_sparse_wgmma_priority)
 declare_with_pdl(portable.SPARSE, priority=70)
 declare_with_pdl(portable.CACHE_WRITE)
+declare_with_pdl(portable.PAGED, priority=70)
+declare_with_pdl(portable.KV_WRITE)

@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 import hal
 from backends.common.checks import require, within_int32
+from backends.common.paged_attention import whole_tiles
 from backends.nvidia.runtime import ahead_of_triton_if, flashinfer_pdl
 
-_TILE = 128  # Tokens that it loads at a time, whatever a request's length.
-_WORKSPACE_BYTES = 128 * 2**20  # What its documentation asks for. It does not check the size.
+WORKSPACE_BYTES = 128 * 2**20  # What its documentation asks for. It does not check the size.
 # Not measured on Blackwell. On Hopper, `hal bench mla_decode` has FlashMLA far ahead of Triton only with many heads.
 _LEADS_FROM_HEADS, _LEADS_FROM_TOKENS = 64, 2**15
 
@@ -38,15 +37,6 @@ def priority(platform: hal.Platform, q: Tensor, kv_cache: Tensor, page_table: Te
     return ahead_of_triton_if(q.shape[2] >= _LEADS_FROM_HEADS and tokens >= _LEADS_FROM_TOKENS, 100)
 
 
-def _whole_tiles(page_table: Tensor, lengths: Tensor, kv_cache: Tensor) -> Tensor:
-    """A request's first page again in place of those that it does not own, whose NaN would reach its result."""
-    pages, page_size, _ = kv_cache.shape
-    missing = -page_table.shape[1] % (_TILE // page_size)
-    table = pad(page_table, (0, missing)) if missing else page_table
-    starts = torch.arange(0, table.shape[1] * page_size, page_size, dtype=torch.int32, device=table.device)
-    return table.where(starts < lengths[:, None], table[:, :1]).clamp_(0, pages - 1)
-
-
 def decode(lib: SimpleNamespace, *tensors: Tensor, softmax_scale: float, out: Tensor, **_: Any) -> None:
     q, kv_cache, page_table, seq_lens = tensors
     longest = page_table.shape[1] * kv_cache.shape[1]
@@ -54,11 +44,11 @@ def decode(lib: SimpleNamespace, *tensors: Tensor, softmax_scale: float, out: Te
     lib.decode(
         q,
         kv_cache,
-        q.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8),
+        q.new_empty(WORKSPACE_BYTES, dtype=torch.uint8),
         qk_nope_head_dim=128,
         kv_lora_rank=512,
         qk_rope_head_dim=64,
-        block_tables=_whole_tiles(page_table, lengths, kv_cache),
+        block_tables=whole_tiles(page_table, lengths, kv_cache),
         seq_lens=lengths,
         max_seq_len=longest,
         out=out,

@@ -1,4 +1,4 @@
-"""Dense and sparse MLA, and the sparse caches' writer."""
+"""Dense and sparse MLA, grouped-query attention, and their caches' writers."""
 
 from typing import Any
 
@@ -66,4 +66,27 @@ COMPRESS = declare(
     f"{__name__}.compress:launcher",
     accepts=_compress_takes,
     strided={"kv", "score", "state", "state_table", "cache"},
+)
+
+
+def _paged_takes(platform: hal.Platform, q: Tensor, *_: Tensor, **__: Any) -> str | None:
+    return require((q.shape[2] <= 256, "D of at most 256"))
+
+
+def _kv_write_takes(platform: hal.Platform, k: Tensor, *_: Tensor, **__: Any) -> str | None:
+    return require(narrow_heads(k.shape[2]))
+
+
+PAGED = declare(
+    "paged_attention",
+    f"{__name__}.paged:launcher",
+    accepts=_paged_takes,
+    strided={"q", "k_cache", "v_cache"},
+    adapts_to_batch=True,
+)
+KV_WRITE = declare(
+    "kv_cache_write",
+    f"{__name__}.kv_write:launcher",
+    accepts=_kv_write_takes,
+    strided={"k", "v", "k_cache", "v_cache"},
 )

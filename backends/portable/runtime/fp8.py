@@ -75,7 +75,7 @@ def typed(pointer, dtype: tl.constexpr):
 
 
 @triton.jit
-def _encoded(value, ENCODING: tl.constexpr):
+def encoded(value, ENCODING: tl.constexpr):
     """The byte of the nearest fp8; the largest, for what lies beyond."""
     if ENCODING == NATIVE_FN:
         return value.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
@@ -106,4 +106,4 @@ def quantised(groups, ENCODING: tl.constexpr, POWER_OF_TWO: tl.constexpr):
     else:
         scale = amax * (1 / (240.0 if ENCODING == FNUZ else 448.0))
         inverse = 1 / scale
-    return _encoded(groups * inverse[:, None], ENCODING), scale
+    return encoded(groups * inverse[:, None], ENCODING), scale

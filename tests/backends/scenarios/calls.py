@@ -12,6 +12,9 @@ def topk(k=512, length=2048):
 GEMM = "gemm_bf16_fp32", {"M": 2, "N": 64, "K": 256}
 TUNED_GEMM = "gemm_bf16_fp32", {"M": 2, "N": 256, "K": 256}, {"a": "as built"}
 MLA = "mla_decode", {"B": 3, "tokens": 150, "ragged": True}
+_PAGED = {"heads": 2, "kv_heads": 1, "D": 64, "tokens": 300, "ragged": True}
+PAGED_DECODE = "paged_attention", _PAGED | {"T": 8, "page_size": 64, "window": 70}, {"q": "as built"}
+PAGED_PREFILL = "paged_attention", _PAGED | {"T": 270, "B": 8, "page_size": 64}, {"q": "as built"}
 CAPPED_MLA = "mla_decode", {"B": 1, "tokens": 150, "max_splits": 2}
 FNUZ_MLA = "mla_decode", {"B": 2, "tokens": 100, "dtype": "float8_e4m3fnuz"}
 NORM = "rms_norm", {"M": 4, "H": 64}, {"x": "3-D"}

@@ -12,6 +12,8 @@ from tests.backends.scenarios.calls import (
     ONLY_COMPRESSED,
     OURS,
     PACKED,
+    PAGED_DECODE,
+    PAGED_PREFILL,
     QUANT,
     SWIGLU,
     block_gemm,
@@ -88,6 +90,8 @@ SCENARIOS = [
         "full",
         {},
         [
+            (PAGED_PREFILL, "nvidia.vllm_flash_attn_3", "nvidia.flash_attn_3"),
+            (PAGED_DECODE, "nvidia.triton_pdl"),
             (mhc(32), "nvidia.trtllm_fused"),
             (mhc(128), OURS, "portable.triton_invariant", "nvidia.trtllm_composed"),
             (MLA, "nvidia.flash_mla"),
@@ -134,6 +138,9 @@ SCENARIOS = [
             (grouped(dtype="float8_e4m3fn", N=256, K=640, **UE8M0), "nvidia.deep_gemm_fp8_packed", "reference"),
             (logits(), "nvidia.flashinfer", "reference"),
             (("mla_decode", {"B": 6, "tokens": 150, "ragged": True}), "nvidia.flashinfer"),
+            (PAGED_DECODE, "nvidia.flashinfer"),
+            (PAGED_PREFILL, "nvidia.flashinfer"),
+            ((PAGED_PREFILL[0], PAGED_PREFILL[1] | {"window": 9, "sink_dtype": "bfloat16"}), "nvidia.flashinfer"),
             (
                 ("mla_decode", {"B": 5, "heads": 128, "page_size": 32, "tokens": 70, "ragged": True}),
                 "nvidia.flashinfer",

@@ -11,7 +11,15 @@ from importlib.machinery import PathFinder
 LIBRARIES = "aiter boltops deep_gemm flash_mla flashinfer lightop sgl_kernel tensorrt_llm trtllm_kernel"
 
 earlier = sys.path[: sys.path.index(os.path.dirname(__file__))]
-for name in [*LIBRARIES.split(), "humming", "sglang", "transformer_engine", "vllm"]:
+for name in [
+    *LIBRARIES.split(),
+    "flash_attn",
+    "flash_attn_interface",
+    "humming",
+    "sglang",
+    "transformer_engine",
+    "vllm",
+]:
     if PathFinder.find_spec(name, earlier) is None:
         sys.modules[name] = None
 

@@ -3,9 +3,11 @@
 from standin_kit.library import is_newer
 
 from . import activation, attn_scores, fused_moe, norm, topk
+from . import decode as decode
 from . import gemm as gemm
 from . import mhc as mhc
 from . import mla as mla
+from . import prefill as prefill
 from ._library import library as _library
 from .topk import TopKTieBreak as TopKTieBreak
 

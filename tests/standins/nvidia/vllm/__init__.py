@@ -1,3 +1,6 @@
-"""vLLM, as far as the torch ops of its extension go. variants/vllm has its copies of other libraries."""
+"""vLLM, as far as the torch ops of its extension and its FlashAttention go.
+
+variants/vllm has its copies of other libraries.
+"""
 
 __version__ = "0.35.0"
