@@ -21,7 +21,7 @@ test-gpu: setup-dev
 
 # The plugins in the published vLLM and SGLang, on the CPU.
 test-engines: setup-engines
-	PYTHONPATH=$(abspath $(ENGINES)) $(BIN)/pytest --numprocesses 2 --dist loadfile tests/engines
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(abspath $(ENGINES)) $(BIN)/pytest --numprocesses 2 --dist loadfile tests/engines
 
 lint: setup-dev
 	$(BIN)/ruff check .

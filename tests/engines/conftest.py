@@ -8,8 +8,8 @@ import os
 
 import pytest
 
-if missing := [name for name in ("vllm", "sglang") if not importlib.util.find_spec(name)]:
-    raise pytest.UsageError(f"tests/engines cannot import {' or '.join(missing)}: run `make test-engines`")
+if not any(map(importlib.util.find_spec, ("vllm", "sglang"))):
+    raise pytest.UsageError("tests/engines can import neither vllm nor sglang: run `make test-engines`")
 
 SETTINGS = {
     "HF_HUB_OFFLINE": "1",
@@ -23,8 +23,6 @@ SETTINGS = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "MASTER_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_KVCACHE_SPACE": "1",

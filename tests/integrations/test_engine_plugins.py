@@ -10,7 +10,7 @@ import hal
 from ops.integrations._engine import checking
 from ops.integrations._engine.parts import Summary, requested
 from ops.integrations._engine.sites import require_signature, require_version
-from tests.support.helpers import python
+from tests.support.helpers import python, write_files
 
 PARTS = ("mhc", "fp32_gemm", "norm")
 
@@ -77,6 +77,13 @@ def test_a_site_that_changed_or_went_is_an_error():
         require_signature(json.JSONEncoder.encode, ["o", "indent"])
     with pytest.raises(hal.HalError, match=r"cannot reach json\.gone"):
         require_signature("json.gone", [])
+
+
+def test_a_site_whose_module_cannot_be_imported_gives_the_cause(tmp_path, monkeypatch):
+    write_files(tmp_path / "engine", __init__="", layers="import a_missing_library")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(hal.HalError, match="No module named 'a_missing_library'"):
+        require_signature("engine.layers.norm", [])
 
 
 @pytest.mark.parametrize(

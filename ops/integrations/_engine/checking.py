@@ -8,7 +8,7 @@ import math
 import multiprocessing.util
 import os
 import sys
-import time
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,7 +39,8 @@ class Row:
 
 
 _rows: dict[str, Row] = {}
-_written_at = -math.inf
+_next_write: threading.Timer | None = None
+_writing = threading.Lock()
 _file: Path | None = None
 
 
@@ -95,12 +96,16 @@ def record(site: str, error: float, tolerance: float) -> float:
             "HAL_ROUTE_CHECK: %s differs from the engine's own code by %.3g%s; its tolerance is %.3g",
             *(site, error, cause, tolerance),
         )
+    elif not row.calls:
+        logger.info("HAL_ROUTE_CHECK: %s agrees with the engine's own code to %.3g", site, error)
     row.calls += 1
     row.failures += error > tolerance
     if error >= row.error:
         row.error, row.tolerance = error, tolerance
-    if is_news or time.monotonic() - _written_at > _SECONDS_BETWEEN_WRITES:
+    if is_news:
         _write()
+    else:
+        _write_soon()
     return error
 
 
@@ -144,19 +149,33 @@ def _claim(path: Path) -> bool:
 
 
 def _write() -> None:
-    global _file, _written_at
-    if not _setting().lower().endswith(".json"):
-        return
-    rows = [
-        {**dataclasses.asdict(row), "error": row.error if math.isfinite(row.error) else None, "passed": row.passed}
-        for row in report()
-    ]
-    try:
-        _file = _file or _own_file()
-        write_json(_file, {"passed": all(row["passed"] for row in rows), "sites": rows})
-    except OSError as error:
-        warn_once(f"HAL_ROUTE_CHECK: cannot write {_setting()}: {error}", key="HAL_ROUTE_CHECK")
-    _written_at = time.monotonic()
+    global _file
+    with _writing:
+        rows = [
+            {**dataclasses.asdict(row), "error": row.error if math.isfinite(row.error) else None, "passed": row.passed}
+            for row in report()
+        ]
+        if not rows or not _setting().lower().endswith(".json"):
+            return
+        try:
+            _file = _file or _own_file()
+            write_json(_file, {"passed": all(row["passed"] for row in rows), "sites": rows})
+        except OSError as error:
+            warn_once(f"HAL_ROUTE_CHECK: cannot write {_setting()}: {error}", key="HAL_ROUTE_CHECK")
+
+
+def _write_soon() -> None:
+    global _next_write
+
+    def write() -> None:
+        global _next_write
+        _next_write = None
+        _write()
+
+    if _next_write is None:
+        _next_write = timer = threading.Timer(_SECONDS_BETWEEN_WRITES, write)
+        timer.daemon = True
+        timer.start()
 
 
 def _finish() -> None:
@@ -168,7 +187,8 @@ def _finish() -> None:
 
 
 def reset() -> None:
-    global _file, _written_at
-    _rows.clear()
-    _claims.clear()
-    _file, _written_at = None, -math.inf
+    global _file
+    with _writing:
+        _rows.clear()
+        _claims.clear()
+        _file = None

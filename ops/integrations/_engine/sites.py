@@ -1,8 +1,8 @@
 """Start-up checks that an engine is the one that a plugin was written for."""
 
 import importlib.metadata
+import importlib.util
 import inspect
-import pkgutil
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +35,17 @@ def require_version(distribution: str, known: str | Sequence[str]) -> str:
     raise UnsupportedEngine(f"HAL_ROUTE knows {distribution} {' and '.join(releases)}, but {found}. {_WAY_OUT}")
 
 
+def resolve(path: str) -> Any:
+    """What a dotted path names. Unlike `pkgutil.resolve_name`, it does not hide why a module failed to import."""
+    name, *rest = path.split(".")
+    found = importlib.import_module(name)
+    for part in rest:
+        name = f"{name}.{part}"
+        is_module = hasattr(found, "__path__") and importlib.util.find_spec(name)
+        found = importlib.import_module(name) if is_module else getattr(found, part)
+    return found
+
+
 def require_signature(target: Any, expected_parameter_names: Sequence[str]) -> Any:
     """The callable that `target` is, or names by a dotted path, if it has these parameters in this order.
 
@@ -49,7 +60,7 @@ def require_signature(target: Any, expected_parameter_names: Sequence[str]) -> A
     else:
         name = f"{getattr(target, '__module__', '')}.{getattr(target, '__qualname__', target)}".lstrip(".")
     try:
-        site = pkgutil.resolve_name(target) if isinstance(target, str) else target
+        site = resolve(target) if isinstance(target, str) else target
         found = bare(list(inspect.signature(site).parameters))
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise UnsupportedEngine(f"HAL_ROUTE cannot reach {name}: {error}. {_WAY_OUT}") from error
