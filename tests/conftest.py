@@ -19,7 +19,7 @@ from tests.support.probing import run_here
 from tests.support.state import forget_everything
 
 pytest_plugins = ["tests.support.lanes"]
-collect_ignore = ["engines"]  # Unless it is named: `make test-engines` installs what it needs.
+collect_ignore = ["engines", "vllm_gpu"]  # Unless they are named, since they need the engines.
 
 settings.register_profile(
     "quick",

@@ -55,9 +55,10 @@ class Attention:
         self._check(batch, caches)
         if self.compressor is None:
             return self._queries(x, batch, caches)[0], None
-        (q, index_q), head_weights = side_by_side(
+        queries, head_weights = side_by_side(
             x, lambda: self._queries(x, batch, caches), lambda: self._compress(x, batch, caches)
         )
+        q, index_q = queries
         return q, self._picked_slots(index_q, head_weights, batch, caches) if self.indexer else None
 
     def _attend(self, q: Tensor, picked: Tensor | None, batch: Batch, caches: LayerCaches) -> Tensor:

@@ -96,6 +96,10 @@ class Loader:
         )
         wo_a |= {key: wo_a[key].unflatten(0, (config.o_groups // self.ranks, -1)) for key in ("weight", "scale")}
         o, positions = self.no_rows(len(sinks), config.head_dim), self.no_rows(dtype=torch.int32)
+        compressors = {
+            key: Compressor(self.read(f"{path}.ape", torch.float32), self.read(f"{path}.norm.weight"))
+            for key, path in paths.items()
+        }
         return Attention(
             config=config,
             cos_sin=cos_sin,
@@ -106,10 +110,8 @@ class Loader:
             wo_a=self.packed("output_projection", {"o": o, "positions": positions, "cos_sin": cos_sin}, **wo_a),
             wo_b=self.linear((f"{name}.wo_b", BY_INPUT)),
             projection=self.bf16(*projections) if ratio else None,
-            **{
-                key: Compressor(self.read(f"{path}.ape", torch.float32), self.read(f"{path}.norm.weight"))
-                for key, path in paths.items()
-            },
+            compressor=compressors.get("compressor"),
+            indexer=compressors.get("indexer"),
         )
 
     def experts(self, name: str, is_hashed: bool) -> Experts:

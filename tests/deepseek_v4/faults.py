@@ -2,6 +2,7 @@
 
 import torch
 
+import hal
 import ops
 
 
@@ -22,7 +23,10 @@ def _worst_keys(op, scores, *args, **options):
 
 
 def _swapped_nibbles(op, x, *, w13, w2, **rest):
-    return op(x, w13=w13 << 4 | w13 >> 4, w2=w2, **rest)
+    swapped = w13.data << 4 | w13.data >> 4
+    if isinstance(w13, hal.PackedWeight):
+        swapped = hal.PackedWeight(swapped, w13.format, w13.shape, w13.dtype)
+    return op(x, w13=swapped, w2=w2, **rest)
 
 
 def _swapped_halves(op, kv, score, ape, norm_weight, *args, **options):
