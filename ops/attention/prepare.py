@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hal import Cache, SmallWeight
 from hal.backend.comparison import relative_error
@@ -67,10 +68,13 @@ def _inputs(
     weight_dtype: str = "same",
     position_dtype: str = "int64",
     slot_dtype: str = "int64",
+    page_gap: int = 0,
 ) -> Built:
     q, kv = make.normal(M, heads, D, dtype=dtype, std=2.0), make.normal(M, D, dtype=dtype, std=2.0)
     kv[1:2, : D // 2] = 0
     cache, slots = entries.make_cache(make, M, page_size, D, "packed" if packed else dtype, slot_dtype)
+    if page_gap:
+        cache = pad(cache.flatten(1), (0, page_gap))[:, :-page_gap].unflatten(1, cache.shape[1:])
     weight_dtype = dtype if weight_dtype == "same" else weight_dtype
     weight = None if weight_dtype == "none" else make.normal(D, dtype=weight_dtype, mean=1.0, std=0.3)
     return q, kv, *make_rotary(make, M, max_positions, R, position_dtype), cache, slots, {"kv_weight": weight}
@@ -97,7 +101,12 @@ qkv_prepare = define_op(
     check_values=check_positions,
     outputs=lambda q, *_, **__: q.new_empty(q.shape),
     error=_error,
-    samples=[_SMALL, _SMALL | {"packed": False}, {"M": 1100, "max_positions": 8192}],
+    samples=[
+        _SMALL,
+        _SMALL | {"packed": False},
+        _SMALL | {"page_gap": 544},  # The engines pad a page to a multiple of 576 bytes.
+        {"M": 1100, "max_positions": 8192},
+    ],
     edge_cases=[
         {"M": 0},
         _SMALL | {"heads": 1, "page_size": 1, "dtype": "float32", "weight_dtype": "none", "position_dtype": "int32"},

@@ -27,7 +27,6 @@ TRIED_ON_A_CALL = {
     ("gemm_fp8_block", "rocm.aiter_shuffled_fnuz"),
     ("qkv_prepare", "hcu.lightop_plain_kv"),
     ("linear_fp8", "rocm.aiter"),
-    ("qkv_prepare", "nvidia.sglang"),
     ("linear_fp8", "rocm.aiter_shuffled"),
 }
 NEED_A_NEWER_RELEASE = {
