@@ -23,18 +23,18 @@ Evidence = dict[tuple[str, str], dict[str, list[str]]]
 
 
 def record(outputs: list[Path], runs: Path = RUNS) -> None:
-    """Keeps outputs of `hal verify --json` under their card's name, less the single checks. One card's are merged."""
-    by_card = defaultdict(list)
+    """Adds outputs of `hal verify --json` to their card's record, less the single checks. The last run counts."""
     for run in (json.loads(path.read_text()) for path in outputs):
-        by_card[re.sub(r"\W+", "-", run["platform"]["name"].lower())].append(run)
-    for card, parts in by_card.items():
-        libraries = (item for run in parts for item in run["libraries"].items())
-        versions = {name: found["version"] for name, found in libraries if found["status"] == "available"}
-        checked = (kernel for run in parts for kernel in run["kernels"] if kernel["checks"])
-        rows = ",\n".join(sorted({json.dumps({k: c[k] for k in ("op", "id", "outcome", "summary")}) for c in checked}))
-        head = json.dumps({key: parts[0][key] for key in ("kernel_hal", "platform")} | {"libraries": versions})
+        path = runs / (re.sub(r"\W+", "-", run["platform"]["name"].lower()) + ".json")
+        before = json.loads(path.read_text()) if path.exists() else {"libraries": {}, "kernels": []}
+        available = {
+            name: found["version"] for name, found in run["libraries"].items() if found["status"] == "available"
+        }
+        checked = [{k: c[k] for k in ("op", "id", "outcome", "summary")} for c in run["kernels"] if c["checks"]]
+        rows = ",\n".join(sorted({(c["op"], c["id"]): json.dumps(c) for c in before["kernels"] + checked}.values()))
+        head = {key: run[key] for key in ("kernel_hal", "platform")} | {"libraries": before["libraries"] | available}
         runs.mkdir(exist_ok=True)
-        (runs / f"{card}.json").write_text(f'{head[:-1]}, "kernels": [\n{rows}\n]}}\n')
+        path.write_text(f'{json.dumps(head)[:-1]}, "kernels": [\n{rows}\n]}}\n')
 
 
 def _evidence(runs: Path) -> Evidence:

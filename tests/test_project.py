@@ -91,6 +91,19 @@ def test_the_support_table_claims_only_what_a_run_on_hardware_passed(tmp_path):
     assert claims == {"rms_norm": ("passed", "A"), "swiglu": ("FAILED", "A")}
 
 
+def test_a_later_run_replaces_only_its_own_kernels_in_a_cards_record(tmp_path):
+    def run(name, **outcomes):
+        kernels = [{"op": op, "id": "a.b", "outcome": o, "summary": "", "checks": [1]} for op, o in outcomes.items()]
+        document = {"kernel_hal": "0", "platform": {"name": "Card A"}, "libraries": {}, "kernels": kernels}
+        (tmp_path / name).write_text(json.dumps(document))
+        runpy.run_path(str(ROOT / "scripts" / "support_table.py"))["record"]([tmp_path / name], tmp_path / "runs")
+
+    run("first", rms_norm="passed", swiglu="passed")
+    run("second", swiglu="failed")
+    kernels = json.loads((tmp_path / "runs" / "card-a.json").read_text())["kernels"]
+    assert [(kernel["op"], kernel["outcome"]) for kernel in kernels] == [("rms_norm", "passed"), ("swiglu", "failed")]
+
+
 def test_a_kernel_that_fails_its_trial_fails_a_gpu_test_and_an_absent_one_skips_it():
     backend = hal.Backend("test", {"cpu"})
     backend.kernel("hc_combine", "zeros")(lambda lib, residual, pre: residual[:, 0] * 0)
