@@ -1,4 +1,4 @@
-"""The figures of v4_layer.py for stock vLLM 0.35, on the same checkpoint. Decode is the span of its whole graph."""
+"""The figures of v4_layer.py for vLLM 0.35: stock, or routed with HAL_ROUTE. Decode is the span of its whole graph."""
 
 import argparse
 import json

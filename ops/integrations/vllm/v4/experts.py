@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
+from ops.deepseek_v4 import Batch
+from ops.deepseek_v4.layer import Experts
 from ops.integrations._engine import checking, sites
 from ops.integrations.vllm.v4 import ranks
 from ops.integrations.vllm.v4.check import FP8_GEMMS, compare_rows
@@ -31,12 +34,21 @@ def _share(stock: Any, config: Any) -> Share:
     return share
 
 
+class _SkippingPadding(Experts):
+    def _route(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A graph's spare rows hold stale tokens, each of which would have its own experts read."""
+        weights, ids = super()._route(x, batch)
+        is_padding = get_moe_padding_mask(len(x)) if len(x) > 1 else None
+        return weights, ids if is_padding is None else ids.masked_fill_(is_padding[:, None], -1)
+
+
 class RoutedExperts(nn.Module):
     def __init__(self, stock: Any, config: Any, device: torch.device) -> None:
         super().__init__()
         more = ("mega_gate_metadata",) if hasattr(stock, "use_mega_gate") else ()
         sites.require_signature(stock.forward, ("hidden_states", "input_ids", *more))
-        self.experts = _share(stock, config).loader(device).experts("ffn", stock.gate.tid2eid is not None)
+        experts = _share(stock, config).loader(device).experts("ffn", stock.gate.tid2eid is not None)
+        self.experts = _SkippingPadding(**vars(experts))
         self.stock = stock if checking.is_on() else None
         if self.stock is None:
             release(stock)
@@ -45,7 +57,9 @@ class RoutedExperts(nn.Module):
         batch: Any = SimpleNamespace(tokens=input_ids)
         output = ranks.summed(self.experts(x, batch))
         if self.stock is not None:
+            is_padding = get_moe_padding_mask(len(x))
+            rows = slice(None) if is_padding is None else ~is_padding
             # By the whole, since a near tie may give one token another expert.
-            checking.compare("experts", output, self.stock(x.clone(), input_ids), FP8_GEMMS)
+            checking.compare("experts", output[rows], self.stock(x.clone(), input_ids)[rows], FP8_GEMMS)
             compare_rows("experts.shared", self.experts._shared(x), self.stock.shared_experts(x.clone()), FP8_GEMMS)
         return output
