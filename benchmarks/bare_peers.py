@@ -133,33 +133,20 @@ def indexer_prefill_logits(call: Call) -> Peers:
 
 def sparse_mla_decode(call: Call) -> Peers:
     schedule, scale = flash_mla.get_mla_metadata()[0], call.values["softmax_scale"]
-    wide = [pad(call.values["q"], (0, 0, 0, -call.case["heads"] % 64)), pad(call.values["sinks"], (0, 64))]
+    missing, sinks = -call.case["heads"] % 64, call.values["sinks"]
+    wide, sinks = pad(call.values["q"], (0, 0, 0, missing)), None if sinks is None else pad(sinks, (0, missing))
 
-    def decode(
-        q: Tensor,
-        cache: Tensor,
-        slots: Tensor,
-        more: Tensor,
-        more_slots: Tensor,
-        sinks: Tensor,
-        _: None,
-        lens: Tensor | None,
-    ) -> Any:
-        q, sinks = (wide[0], wide[1][:64]) if q.shape[1] < 64 else (q, sinks)
-        lists = {"indices": slots[:, None], "extra_indices_in_kvcache": more_slots[:, None]}
-        options = {
-            "softmax_scale": scale,
-            "is_fp8_kvcache": True,
-            "attn_sink": sinks,
-            "extra_k_cache": more[:, :, None],
-            "extra_topk_length": lens,
-        }
-        return flash_mla.flash_mla_with_kvcache(
-            q[:, None], cache[:, :, None], None, None, 512, schedule, **lists, **options
-        )
+    def decode(q: Tensor, cache: Tensor, slots: Tensor, more: Tensor | None, more_slots: Tensor, *rest: Any) -> Any:
+        options = {"softmax_scale": scale, "is_fp8_kvcache": True, "attn_sink": sinks, "indices": slots[:, None]}
+        if more is not None:
+            options |= {"extra_k_cache": more[:, :, None], "extra_indices_in_kvcache": more_slots[:, None]}
+            options["extra_topk_length"] = rest[2]
+        queries = (wide if missing else q)[:, None]
+        return flash_mla.flash_mla_with_kvcache(queries, cache[:, :, None], None, None, 512, schedule, **options)
 
-    def prefill(q: Tensor, cache: Tensor, slots: Tensor, _: None, __: None, sinks: Tensor, *lens: None) -> Any:
-        return flash_mla.flash_mla_sparse_fwd(q, cache.view(-1, 1, 512), slots[:, None], scale, attn_sink=sinks)
+    def prefill(q: Tensor, cache: Tensor, slots: Tensor, *_: Any) -> Any:
+        rows = cache.flatten(0, 1)[:, None]
+        return flash_mla.flash_mla_sparse_fwd(wide if missing else q, rows, slots[:, None], scale, attn_sink=sinks)
 
     return {"FlashMLA": decode} if call.case["packed"] else {} if call.case["compressed"] else {"FlashMLA": prefill}
 

@@ -27,6 +27,7 @@ from hal.op.call import Call
 from hal.op.registry import registry
 from hal.selection import policies, ranking
 from hal.tuner.timing import time_all
+from ops.attention.sparse import V32
 
 OURS = "ops.call"
 _ROUTINGS = 24
@@ -48,6 +49,10 @@ _TOPK = (1, 2048), (6, 4096), (64, 4096), (256, 8192), *itertools.product((1, 6,
 _MXFP4: Case = {"E": 256, "w_dtype": "uint8", "limit": 10.0}
 _ROUNDED: Case = {"fp8_activations": True}
 _POSITIONS: Case = {"max_positions": 8192}
+_V32_CALLS: list[Case] = [  # DeepSeek-V3.2 whole, GLM-5 whole, and a rank of eight of the first.
+    *({"heads": heads, "M": rows} for heads in (128, 64, 16) for rows in (1, 32, 128)),
+    {"heads": 128, "M": 1024, "prefill": True, "packed": False},
+]
 RACES = {
     "topk": Race(
         "topk_transform",
@@ -128,6 +133,8 @@ RACES = {
     ),
     "swiglu": Race("swiglu_quant", _rows(6, 192, 24576), {"SGLang": peers.sglang_swiglu}, {"D": 2048, "limit": 10.0}),
     "sparse": Race("sparse_mla_decode", _rows(32, 256), {"FlashMLA": peers.flash_mla}, {"heads": 64}, "batch"),
+    "v32": Race("sparse_mla_decode", _V32_CALLS, {"FlashMLA": peers.flash_mla}, V32),
+    "v32_batch": Race("sparse_mla_decode", _V32_CALLS, {"FlashMLA": peers.flash_mla}, V32, "batch"),
     "dense": Race("mla_decode", [{"B": 32}], {"FlashMLA": peers.flash_mla}, {"tokens": 8192, "heads": 128}, "batch"),
 }
 

@@ -17,15 +17,15 @@ from torch.nn.functional import pad
 import hal
 from backends.common.checks import require, within_int32
 from hal.base.layout import contiguous_copy
-from ops.attention.cache import PACKED_BYTES, PACKED_D, is_packed
-from ops.attention.sparse import LENGTHS, WIDE_SLOTS, SlotList, lists_of
+from ops.attention.cache import PACKED_DIMS, is_packed, is_v32
+from ops.attention.sparse import LENGTHS, V32_CACHE, V32_OPTIONS, WIDE_SLOTS, SlotList, lists_of, value_width
 
 CACHES = {"window_cache", "compressed_cache"}
-SPARSE_EXTRAS = LENGTHS | WIDE_SLOTS
+SPARSE_EXTRAS = LENGTHS | WIDE_SLOTS | V32_CACHE | V32_OPTIONS
 DECODE_NEEDS = {"metadata": "flash_mla:get_mla_metadata", "decode": "flash_mla:flash_mla_with_kvcache"}
 PREFILL_NEEDS = {"prefill": "flash_mla:flash_mla_sparse_fwd"}
 
-_PACKED_TILE, _PLAIN_TILE = 64, 128
+_PACKED_TILE, _PLAIN_TILE, _V_DIM = 64, 128, 512
 
 
 @functools.cache
@@ -94,13 +94,18 @@ def dense_on_schedule(
 
 def has_aligned_pages(cache: Tensor) -> bool:
     """For a packed cache, whose pages may lie apart."""
-    return cache.stride(1) == PACKED_BYTES and cache.stride(0) % 16 == 0 and cache.data_ptr() % 16 == 0
+    return cache.stride(1) == cache.shape[2] and cache.stride(0) % 16 == 0 and cache.data_ptr() % 16 == 0
 
 
-def _queries_take(head_counts: Sequence[int], q: Tensor, softmax_scale: float) -> str | None:
+def has_512_wide_values(q: Tensor, **options: Any) -> tuple[bool, str]:
+    return q.shape[2] in PACKED_DIMS and value_width(q, **options) == _V_DIM, "D = 512, or D = 576 with v_dim = 512"
+
+
+def _queries_take(head_counts: Sequence[int], q: Tensor, *, softmax_scale: float, **options: Any) -> str | None:
     return require(
         (q.dtype == torch.bfloat16, "a bf16 q"),
-        (q.shape[1] <= head_counts[-1] and q.shape[2] == PACKED_D, f"at most {head_counts[-1]} heads of {PACKED_D}"),
+        (q.shape[1] <= head_counts[-1], f"at most {head_counts[-1]} heads"),
+        has_512_wide_values(q, **options),
         (softmax_scale > 0, "a positive softmax_scale"),
         within_int32(q),
     )
@@ -111,13 +116,13 @@ def packed_takes(
     platform: hal.Platform,
     q: Tensor,
     *caches_and_slots: Tensor | None,
-    softmax_scale: float,
-    **_: Any,
+    **options: Any,
 ) -> str | None:
     caches = [each.cache for each in lists_of(*caches_and_slots)]
-    return _queries_take(head_counts, q, softmax_scale) or require(
+    return _queries_take(head_counts, q, **options) or require(
         (caches, "at least one slot a row"),
         (all(map(is_packed, caches)), "packed caches"),
+        (len(caches) == 1 or not any(map(is_v32, caches)), "one list with 656-byte tokens"),
         (all(map(has_aligned_pages, caches)), "pages that start at multiples of 16 bytes"),
         (len(q) <= 2048, "at most 2048 rows, whose schedule must fit in shared memory"),
     )
@@ -128,12 +133,11 @@ def plain_takes(
     platform: hal.Platform,
     q: Tensor,
     *caches_and_slots: Tensor | None,
-    softmax_scale: float,
-    **_: Any,
+    **options: Any,
 ) -> str | None:
     caches = [each.cache for each in lists_of(*caches_and_slots)]
     is_one_plain_cache = len(caches) == 1 and not is_packed(caches[0])
-    return _queries_take(head_counts, q, softmax_scale) or require((is_one_plain_cache, "one cache, not packed"))
+    return _queries_take(head_counts, q, **options) or require((is_one_plain_cache, "one cache, not packed"))
 
 
 def _padded_heads(head_counts: Sequence[int], q: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -144,7 +148,7 @@ def _padded_heads(head_counts: Sequence[int], q: Tensor, sinks: Tensor | None) -
 
 
 def _own_heads(out: Tensor, q: Tensor) -> Tensor:
-    return out if out.shape == q.shape else contiguous_copy(out[:, : q.shape[1]])
+    return out if out.shape[1] == q.shape[1] else contiguous_copy(out[:, : q.shape[1]])
 
 
 def _whole_tiles(listed: SlotList, tile: int) -> Tensor:
@@ -169,7 +173,7 @@ def packed_decode(
 ) -> Tensor:
     """`lib` is that of `dense_decode`. It makes its schedule anew on each call."""
     main, *others = lists_of(*caches_and_slots, **extras)
-    keywords = _length("topk_length", main)
+    keywords = {} if is_v32(main.cache) else _length("topk_length", main)  # That kernel takes only the holes.
     for extra in others:
         keywords |= {"extra_k_cache": extra.cache.unsqueeze(2), **_length("extra_topk_length", extra)}
         keywords["extra_indices_in_kvcache"] = _whole_tiles(extra, _PACKED_TILE)
@@ -180,7 +184,7 @@ def packed_decode(
         main.cache.unsqueeze(2),
         None,
         None,
-        PACKED_D,
+        _V_DIM,
         schedule,
         softmax_scale=softmax_scale,
         is_fp8_kvcache=True,
@@ -203,6 +207,6 @@ def plain_decode(
     """On the prefill kernel, which does not split a row's list."""
     (listed,) = lists_of(*caches_and_slots, **extras)
     queries, sinks = _padded_heads(head_counts, q, sinks)
-    rows, indices = listed.cache.view(-1, 1, PACKED_D), _whole_tiles(listed, _PLAIN_TILE)
+    rows, indices = listed.cache.view(-1, 1, q.shape[2]), _whole_tiles(listed, _PLAIN_TILE)
     keywords = {"attn_sink": sinks, **_length("topk_length", listed)}
     return _own_heads(_with_v4_kernels(lib.prefill)(queries, rows, indices, softmax_scale, **keywords)[0], q)

@@ -28,6 +28,7 @@ _OPTIONS_TO_TRY: list[dict[str, Any]] = [
     {"heads": 128},
     {"has_window_lens": True},
     {"has_compressed_lens": True},
+    {"D": 576, "v_dim": 512, "compressed": False},
 ]
 # Decode makes a schedule on every call, and prefill does not split a row's list. On Hopper, the schedule alone takes
 # several times as long as our Triton kernels do for a few rows. See `hal bench mla_decode` and `sparse_mla_decode`.

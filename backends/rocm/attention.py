@@ -22,8 +22,8 @@ from backends.rocm import ABOVE_OURS, BELOW_OURS, declare
 from backends.rocm._builds import release
 from backends.rocm._formats import declare_ours_for_shuffled_pages
 from hal.base.layout import is_dense
-from ops.attention.cache import PACKED_D, is_packed
-from ops.attention.sparse import LENGTHS, SlotList, lists_of
+from ops.attention.cache import PACKED_D, V32_D, V32_QUANTISED, is_packed
+from ops.attention.sparse import LENGTHS, WIDE_SLOTS, SlotList, lists_of, value_width
 
 _MOST_SPLITS = 8  # Random NaN is reported upstream at 16.
 _MOST_TABLE_TOKENS = 2**22
@@ -204,7 +204,7 @@ def _pool_takes(
     "aiter",
     needs=_SPARSE_NEEDS,
     accepts=_pool_takes,
-    extras=SPARSE_EXTRAS,
+    extras=LENGTHS | WIDE_SLOTS,
     priority=_sparse_priority(0),
     may_refuse=[{"has_sinks": False}],
 )
@@ -222,14 +222,17 @@ def over_one_pool(
     return lib.decode(q, listed.cache.flatten(0, 1), *_flat(lib, q, listed), sinks, softmax_scale)
 
 
+def _has_readable_pages(lists: list[SlotList]) -> tuple[bool, str]:
+    are_readable = all(has_aligned_pages(cache) if is_packed(cache) else is_dense(cache) for cache, *_ in lists)
+    return are_readable, "pages that start at multiples of 16 bytes, and lie back to back unless packed"
+
+
 def _pages_take(
     platform: hal.Platform, q: Tensor, *caches_and_slots: Tensor | None, softmax_scale: float, **_: Any
 ) -> str | None:
     lists = lists_of(*caches_and_slots)
-    are_readable = all(has_aligned_pages(cache) if is_packed(cache) else is_dense(cache) for cache, *_rest in lists)
     return _sizes_take(q, lists, softmax_scale) or require(
-        (q.dtype == torch.bfloat16, "a bf16 q"),
-        (are_readable, "pages that start at multiples of 16 bytes, and lie back to back unless packed"),
+        (q.dtype == torch.bfloat16, "a bf16 q"), _has_readable_pages(lists)
     )
 
 
@@ -240,7 +243,7 @@ def _pages_take(
     accepts=_pages_take,
     archs={"gfx950"},
     strided=CACHES,
-    extras=SPARSE_EXTRAS,
+    extras=LENGTHS | WIDE_SLOTS,
     may_refuse=[{"packed": False}, {"has_sinks": False}],
     priority=_sparse_priority(1),
 )
@@ -258,6 +261,48 @@ def over_pages(
         indices, starts = _flat(lib, q, other)
         extra = {"extra_cache": other.cache, "extra_indices": indices, "extra_indptr": starts}
     return lib.decode(q, main.cache, *_flat(lib, q, main), sinks, softmax_scale, **extra)
+
+
+def _v32_takes(
+    platform: hal.Platform,
+    q: Tensor,
+    *caches_and_slots: Tensor | None,
+    softmax_scale: float,
+    sinks: Tensor | None,
+    **extras: Any,
+) -> str | None:
+    lists = lists_of(*caches_and_slots)
+    return require(
+        (q.dtype == torch.bfloat16, "a bf16 q"),
+        (q.shape[2] == V32_D and value_width(q, **extras) == V32_QUANTISED, "D = 576 and v_dim = 512"),
+        (len(lists) == 1 and sinks is None, "one list with at least one slot a row, and no sinks"),
+        (softmax_scale > 0, "a positive softmax_scale"),
+    ) or require(_has_readable_pages(lists), within_int32(q, lists[0].slots))
+
+
+@declare(
+    "sparse_mla_decode",
+    "aiter_v32",
+    needs={"attend": "aiter.ops.triton.attention.sparse_mla:sparse_mla_fwd"},
+    accepts=_v32_takes,
+    archs={"gfx950"},
+    strided=CACHES,
+    extras=SPARSE_EXTRAS,
+    priority=_sparse_priority(0),
+    writes_out=True,
+)
+def over_v32_pages(
+    lib: SimpleNamespace,
+    q: Tensor,
+    *caches_and_slots: Tensor | None,
+    softmax_scale: float,
+    out: Tensor,
+    **extras: Any,
+) -> None:
+    (listed,) = lists_of(*caches_and_slots, **extras)
+    slots, starts = _flat(lib, q, listed)
+    lib.attend(q, listed.cache, starts, slots, softmax_scale, has_invalid=False, out=out)
+    out.masked_fill_((starts.diff() == 0)[:, None, None], 0)  # What it makes of an empty list is not known.
 
 
 declare_ours_for_shuffled_pages(COMPRESS, "cache")

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's attention over listed cache slots, and the op that fills its caches."""
+"""Attention over listed cache slots, as in DeepSeek-V4, DeepSeek-V3.2 and GLM-5, and the op that fills its caches."""
 
 import math
 from typing import Any, NamedTuple
@@ -15,13 +15,28 @@ from hal.op.inputs import Inputs, dtype_named
 from ops import _pages
 from ops._common import ACTIVATIONS, define_op, fresh, refuse_any, widened
 from ops._lengths import Rows, by_length
-from ops.attention.cache import DEFAULT_FP8, PACKED_D, check_cache, check_encoding, gathered, make_cache, write_rows
+from ops.attention.cache import (
+    DEFAULT_FP8,
+    PACKED_D,
+    PACKED_DIMS,
+    V32_D,
+    V32_QUANTISED,
+    check_cache,
+    check_encoding,
+    gathered,
+    is_v32,
+    make_cache,
+    v32_scales,
+    write_rows,
+)
 
 LIST_NAMES = "window", "compressed"
 LENGTHS = {"window_lens", "compressed_lens"}
 WIDE_SLOTS = {"int64"}
 ENCODINGS = {"window_fp8_dtype", "compressed_fp8_dtype"}
-"""These three are the `extras` that a kernel may declare."""
+V32_CACHE = {"656_bytes"}
+V32_OPTIONS = {"v_dim", "power_of_two"}
+"""These five are the `extras` that a kernel may declare."""
 _SLOT_DTYPES = torch.int32, torch.int64
 _SLOTS_AT_A_TIME = 128
 
@@ -52,8 +67,13 @@ def sparse_mla_decode_reference(
     compressed_lens: Tensor | None = None,
     window_fp8_dtype: torch.dtype = DEFAULT_FP8,
     compressed_fp8_dtype: torch.dtype = DEFAULT_FP8,
+    v_dim: int | None = None,
+    power_of_two: bool = False,
 ) -> Tensor:
-    """Attention of q [M, heads, D] over the cache rows that its lists name, each both key and value. -1 is a hole."""
+    """Attention of q [M, heads, D] over the cache rows that its lists name. -1 is a hole.
+
+    A row is the key, and its first `v_dim` columns, by default all, are the value.
+    """
     given = _filled(
         (window_cache, window_slots, window_lens, window_fp8_dtype),
         (compressed_cache, compressed_slots, compressed_lens, compressed_fp8_dtype),
@@ -63,7 +83,7 @@ def sparse_mla_decode_reference(
     def attend(some: Rows, longest: int, block: int) -> Tensor:
         rows = scaled[some]
         row_max = rows.new_full((*rows.shape[:2], 1), torch.finfo(rows.dtype).min)
-        row_sum, accumulator = torch.zeros_like(row_max), torch.zeros_like(rows)
+        row_sum, accumulator = torch.zeros_like(row_max), torch.zeros_like(rows[..., :v_dim])
         for cache, slots, _, fp8_dtype in lists:
             for start in range(0, min(slots.shape[1], longest), block):
                 listed = slots[some, start : start + block]
@@ -74,7 +94,7 @@ def sparse_mla_decode_reference(
                 new_max = torch.maximum(row_max, scores.detach().amax(2, keepdim=True))
                 weights, decay = (scores - new_max).exp(), (row_max - new_max).exp()
                 row_sum = row_sum * decay + weights.sum(2, keepdim=True)
-                accumulator, row_max = accumulator * decay + weights @ keys, new_max
+                accumulator, row_max = accumulator * decay + weights @ keys[..., :v_dim], new_max
         if sinks is not None:
             row_sum = row_sum + (sinks[:, None] - row_max.where(row_sum != 0, 0)).exp()
         return accumulator / row_sum.where(row_sum != 0, 1)
@@ -100,6 +120,10 @@ def lists_of(*caches_and_slots: Tensor | None, **keywords: Any) -> list[SlotList
             for name, cache, slots in zip(LIST_NAMES, caches_and_slots[::2], caches_and_slots[1::2], strict=True)
         )
     )
+
+
+def value_width(q: Tensor, v_dim: int | None = None, **_: Any) -> int:
+    return v_dim or q.shape[2]
 
 
 def _filled(*lists: tuple[Any, ...]) -> list[SlotList]:
@@ -130,11 +154,12 @@ def _check_list(args: Arguments, name: str, width: str, given: dict[str, Any]) -
 def _check(args: Arguments, q: Tensor, window_cache: Tensor, **given: Any) -> None:
     args.tensor("q", q, "M heads D", ACTIVATIONS, dtype_as="dtype")
     args.positive("q", "heads", "D")
-    check_cache(args, "window_cache", window_cache, "page_size", (torch.uint8, q.dtype))
+    check_cache(args, "window_cache", window_cache, "page_size", (torch.uint8, q.dtype), PACKED_DIMS)
     _check_list(args, "window", "W", given)
     args.case["compressed"] = given["compressed_cache"] is not None or given["compressed_slots"] is not None
     if args.case["compressed"]:
-        check_cache(args, "compressed_cache", given["compressed_cache"], "compressed_page_size", (window_cache.dtype,))
+        cache = given["compressed_cache"]
+        check_cache(args, "compressed_cache", cache, "compressed_page_size", (window_cache.dtype,), PACKED_DIMS)
         _check_list(args, "compressed", "C", given)
     elif given["compressed_lens"] is not None:
         args.fail(
@@ -146,6 +171,10 @@ def _check(args: Arguments, q: Tensor, window_cache: Tensor, **given: Any) -> No
         args.tensor("sinks", given["sinks"], "heads", torch.float32)
     for name in LIST_NAMES:
         check_encoding(args, f"{name}_fp8_dtype", given[f"{name}_fp8_dtype"])
+    if given["v_dim"] is not None:
+        args.integer("v_dim", given["v_dim"], least=1, most=args.case["D"])
+    if given["power_of_two"] is not False:
+        args.flag("power_of_two", given["power_of_two"])
 
 
 def _check_values(args: Arguments, **given: Any) -> None:
@@ -154,6 +183,12 @@ def _check_values(args: Arguments, **given: Any) -> None:
             slots = SlotList(cache, given[f"{name}_slots"], given.get(f"{name}_lens"), DEFAULT_FP8).with_holes()
             is_wrong, count = (slots != -1) & ~_pages.is_slot(slots, cache), cache.shape[0] * cache.shape[1]
             refuse_any(args, f"{name}_slots", slots, is_wrong, f"-1 or one of the {count} slots of {name}_cache")
+            if is_v32(cache) and count:
+                scales = v32_scales(cache, slots.clamp(min=0))
+                is_wrong, expected = scales.signbit(), "tokens without a negative scale"
+                if given.get("power_of_two"):
+                    is_wrong, expected = scales.frexp().mantissa != 0.5, "tokens whose scales are powers of two"
+                refuse_any(args, f"{name}_slots", slots, is_wrong.any(2) & (slots != -1), expected)
 
 
 def _lengths(make: Inputs, slots: Tensor, longest: int | None, ragged: bool) -> Tensor:
@@ -190,15 +225,17 @@ def _inputs(
     compressed_slot_dtype: str = "int32",
     window_fp8_dtype: str = "float8_e4m3fn",
     compressed_fp8_dtype: str = "float8_e4m3fn",
+    v_dim: int | None = None,
+    power_of_two: bool = False,
 ) -> Built:
     """With `prefill` the rows draw on one request's slots. Otherwise each has its own. `used` caps compressed_lens."""
-    lists, keywords = [], dict[str, Any](softmax_scale=softmax_scale)
+    lists, keywords = [], dict[str, Any](softmax_scale=softmax_scale, v_dim=v_dim, power_of_two=power_of_two)
     for name, width, size, has_lens, longest, slot_dtype, fp8_dtype in [
         ("window", W, page_size, has_window_lens, None, window_slot_dtype, window_fp8_dtype),
         ("compressed", C, compressed_page_size, has_compressed_lens, used, compressed_slot_dtype, compressed_fp8_dtype),
     ][: 1 + compressed]:
         tokens = M + width if prefill else M * width
-        cache = make_cache(make, size + tokens, size, D, dtype, packed, fp8_dtype)
+        cache = make_cache(make, size + tokens, size, D, dtype, packed, fp8_dtype, power_of_two)
         slots = size + (make.integers(M, width, high=tokens - 1) if prefill else make.permutation(M, width))
         slots, keywords[f"{name}_fp8_dtype"] = slots.to(dtype_named(slot_dtype)), dtype_named(fp8_dtype)
         if ragged and make.has_values:  # Holes anywhere, a row of nothing else, and NaN where a hole might lead.
@@ -212,7 +249,8 @@ def _inputs(
 
 
 def _traffic(call: Call) -> int:
-    total = 2 * call.values["q"].nbytes
+    q = call.values["q"]
+    total = q.nbytes + q[..., : call.values["v_dim"]].nbytes
     for each in call.pass_to(lambda q, *lists, **keywords: lists_of(*lists, **keywords)):
         count = int((each.with_holes() >= 0).sum())
         total += min(count * each.cache[:1, :1].nbytes, each.cache.nbytes) + count * each.slots.element_size()
@@ -229,6 +267,9 @@ _PRO_SIZES: Case = {"heads": 128, "C": 1024}
 _LENGTHS: Case = {"has_window_lens": True, "has_compressed_lens": True}
 _RATIO_128: Case = {"C": 8192, "used": 64, "compressed_page_size": 2, "has_compressed_lens": True}
 _FNUZ = "float8_e4m3fnuz"
+V32: Case = {"D": V32_D, "v_dim": V32_QUANTISED, "W": 2048, "compressed": False, "has_sinks": False}
+"""The call of DeepSeek-V3.2, which has 128 heads, and of GLM-5, which has 64."""
+_V32_CALLS = dict.fromkeys(V32_CACHE, lambda call: call.case["packed"] and call.case["D"] == V32_D)
 
 
 sparse_mla_decode = define_op(
@@ -236,7 +277,7 @@ sparse_mla_decode = define_op(
     tolerance=_tolerance,
     check=_check,
     check_values=_check_values,
-    outputs=lambda q, *_, **__: q.new_empty(q.shape),
+    outputs=lambda q, *_, **options: q.new_empty(*q.shape[:2], value_width(q, **options)),
     samples=[
         _SMALL,
         _SMALL | _UNPACKED,
@@ -246,8 +287,12 @@ sparse_mla_decode = define_op(
         # V4's lists: few rows of them are split, and each split still has whole tiles of 64 with holes.
         {"M": 3, "heads": 16, "ragged": True},
         {"M": 2, "heads": 16, "ragged": True, **_UNPACKED},
+        V32 | {"M": 3, "heads": 16, "W": 200, "ragged": True},
+        V32 | {"M": 3, "heads": 16, "W": 200, "ragged": True, "power_of_two": True, "has_window_lens": True},
+        V32 | {"M": 3, "heads": 16, "W": 200, "ragged": True, **_UNPACKED},
         {"M": 70, "ragged": True, **_PRO_SIZES},
         {"M": 70, "ragged": True, **_UNPACKED},
+        V32 | {"M": 40, "heads": 128, "ragged": True},
     ],
     edge_cases=[
         {"M": 0},
@@ -259,7 +304,14 @@ sparse_mla_decode = define_op(
         {"M": 6, "heads": 4, "W": 40, "C": 200, "ragged": True, "compressed_slot_dtype": "int64", **_LENGTHS},
         {"M": 5, "heads": 4, "ragged": True, "compressed": False, "has_window_lens": True, **_UNPACKED},
         {"M": 2, "heads": 4, "W": 9, "C": 40, "window_fp8_dtype": _FNUZ, "compressed_fp8_dtype": _FNUZ},
+        {"M": 3, "heads": 3, "D": 40, "v_dim": 17, "W": 7, "C": 50, "dtype": "float32", "ragged": True} | _UNPACKED,
+        {"M": 2, "heads": 2, "W": 9, "C": 9, "v_dim": 300},
+        V32 | {"M": 5, "heads": 5, "W": 40, "page_size": 3, "ragged": True, "window_fp8_dtype": _FNUZ},
+        V32 | {"M": 5, "heads": 4, "W": 9, "C": 40, "compressed": True, "has_sinks": True, "ragged": True, **_LENGTHS},
+        V32 | {"M": 2, "heads": 4, "W": 20, "dtype": "float32", "window_slot_dtype": "int64"},
+        V32 | {"M": 3, "heads": 4, "W": 70, "dtype": "float16", "ragged": True, **_UNPACKED},
         {"M": 1100, "prefill": True},
+        V32 | {"M": 500, "prefill": True, "ragged": True},
     ],
     batch_dims=("M", "C"),
     per_row=("q", "window_slots", "compressed_slots", "window_lens", "compressed_lens"),
@@ -272,17 +324,19 @@ sparse_mla_decode = define_op(
         {"M": 4096, "prefill": True},
         {"M": 32, **_UNPACKED},
         {"M": 4096, "W": 640, "compressed": False, "prefill": True, **_UNPACKED},
+        *(V32 | {"M": 32, "heads": heads} for heads in (16, 64, 128)),
+        V32 | {"M": 1024, "heads": 128, "prefill": True, **_UNPACKED},
     ],
     as_stored=("window_cache", "compressed_cache"),
-    extras=(*sorted(LENGTHS), *sorted(ENCODINGS)),
-    features={"int64": lambda call: any(f"{name}_slot_dtype" in call.case for name in LIST_NAMES)},
+    extras=(*sorted(LENGTHS), *sorted(ENCODINGS), "v_dim", "power_of_two"),
+    features={"int64": lambda call: any(f"{name}_slot_dtype" in call.case for name in LIST_NAMES), **_V32_CALLS},
 )(sparse_mla_decode_reference)
 
 
 def _check_write(args: Arguments, kv: Tensor, cache: Tensor, slots: Tensor, fp8_dtype: torch.dtype) -> None:
     args.tensor("kv", kv, "M D", ACTIVATIONS, dtype_as="dtype")
     args.positive("kv", "D")
-    check_cache(args, "cache", cache, "page_size", (torch.uint8, kv.dtype))
+    check_cache(args, "cache", cache, "page_size", (torch.uint8, kv.dtype), PACKED_DIMS)
     args.tensor("slots", slots, "M", _SLOT_DTYPES, dtype_as="slot_dtype")
     check_encoding(args, "fp8_dtype", fp8_dtype)
 
@@ -305,18 +359,20 @@ sparse_cache_write = define_op(
     inputs=_inputs_write,
     tolerance=0.0,
     check=_check_write,
-    samples=[{"M": 5}, {"M": 5, **_UNPACKED}, {"M": 5, "fp8_dtype": _FNUZ}, {"M": 25000}],
+    samples=[{"M": 5}, {"M": 5, **_UNPACKED}, {"M": 5, "fp8_dtype": _FNUZ}, {"M": 5, "D": V32_D}, {"M": 25000}],
     edge_cases=[
         {"M": 0},
         {"M": 9, "page_size": 1, "dtype": "float32", "slot_dtype": "int64"},
         {"M": 9, "page_size": 2, "dtype": "float16"},
+        {"M": 9, "D": V32_D, "page_size": 3, "dtype": "float32", "slot_dtype": "int64", "fp8_dtype": _FNUZ},
         {"M": 70, "D": 37, "page_size": 5, "dtype": "float32", **_UNPACKED},
     ],
     batch_dims=("M",),
     per_row=("kv", "slots"),
     batch_invariant=write_rows,
     traffic=_pages.bytes_written,
-    benchmarks=[{"M": 32}, {"M": 2**18}],
+    benchmarks=[{"M": 32}, {"M": 2**18}, {"M": 32, "D": V32_D}, {"M": 2**18, "D": V32_D}],
     as_stored=("cache",),
     extras=("fp8_dtype",),
+    features=_V32_CALLS,
 )(sparse_cache_write_reference)

@@ -2,6 +2,7 @@
 
 from hypothesis import strategies as st
 
+from ops.attention.sparse import V32
 from tests.support.shapes import FLOATS, FP8, SLOTS, fields
 
 _LISTS = {"M": (1, 3), "W": (0, 70), "C": (0, 140), "page_size": (1, 70), "dtype": FLOATS, "ragged": st.just(True)}
@@ -45,8 +46,10 @@ DRAWN = {
         ),
     ),
     "sparse_mla_decode": fields(**_LISTS, heads=(1, 20))
-    | fields(**_LISTS, heads=(1, 20), D=(1, 70), packed=st.just(False)),
-    "sparse_cache_write": fields(**SLOTS, dtype=FLOATS)
+    | fields(**_LISTS, heads=(1, 20), D=(1, 70), packed=st.just(False))
+    | fields(**_LISTS, heads=(1, 20), D=(40, 70), v_dim=(1, 40), packed=st.just(False))
+    | fields(**_LISTS, heads=(1, 20), D=st.just(576), v_dim=st.just(512), packed=st.booleans()),
+    "sparse_cache_write": fields(**SLOTS, dtype=FLOATS, D=st.sampled_from([512, 576]))
     | fields(**SLOTS, dtype=FLOATS, D=(1, 70), packed=st.just(False)),
     "qkv_prepare": fields(**_TOKENS, heads=(1, 3), dtype=FLOATS, fp8_dtype=FP8)
     | fields(**_TOKENS, heads=(1, 9), dtype=FLOATS, D=(8, 70), packed=st.just(False)),
@@ -71,7 +74,9 @@ COMPILED = {
         {"M": 256},
         {"M": 256, "packed": False},
         {"M": 4, "packed": False, "dtype": "float32"},
+        V32 | {"M": 256},
+        V32 | {"M": 256, "packed": False},
     ],
-    "sparse_cache_write": [{}],
+    "sparse_cache_write": [{}, {"D": 576}],
     "compress_kv": [{"d": 128, "cache_kind": "indexer", "hadamard": True}, {"r": 128}],
 }

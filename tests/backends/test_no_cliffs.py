@@ -51,7 +51,12 @@ SLOW = [
         lambda M, **_: M <= 2,
         "it never splits a row",
     ),
-    ("sparse_mla_decode", "rocm.aiter_paged", lambda M, **_: M <= 33, "seven launches a list to take the holes out"),
+    (
+        "sparse_mla_decode",
+        "rocm.aiter_paged rocm.aiter_v32",
+        lambda M, **_: M <= 33,
+        "seven launches a list to take the holes out",
+    ),
     ("linear_fp8", "rocm.aiter", lambda **_: True, "no shape is tuned here: 16-row tiles and no split-K"),
     ("output_projection", "rocm.aiter", lambda **_: True, "five launches, and a slow kernel for most row counts"),
     ("indexer_query", "rocm.aiter", lambda **_: True, "six launches for our one"),

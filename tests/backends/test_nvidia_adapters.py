@@ -12,6 +12,7 @@ from hal.backend.discovery import find_kernel
 from hal.op.inputs import META
 from hal.op.registry import registry
 from hal.platforms.devices import parse_simulation
+from ops.attention.sparse import V32
 from tests.support.helpers import ROOT, assert_meets_contract, explain, pages_apart, reasons, run, sample
 from tests.support.probing import run_here
 
@@ -79,6 +80,16 @@ def test_flash_mla_takes_a_long_prefill_in_several_calls(machine, monkeypatch, t
     monkeypatch.setenv("STANDIN_CALLS", str(tmp_path / "calls"))
     run(call)
     assert (tmp_path / "calls").read_text().count("flash_mla_with_kvcache") == 3
+
+
+@pytest.mark.parametrize(("power_of_two", "chosen"), [(True, "nvidia.flash_mla"), (False, "reference")])
+def test_on_sm100_flash_mla_takes_f32_scales_only_if_they_are_powers_of_two(machine, power_of_two, chosen):
+    machine("sm100", "triton")
+    call = sample("sparse_mla_decode", **V32 | {"M": 3, "W": 30, "power_of_two": power_of_two})
+    why = explain(call)
+    assert why.chosen == chosen, reasons(why)
+    assert power_of_two or "power_of_two=True" in reasons(why)["nvidia.flash_mla"]
+    assert_meets_contract(call)
 
 
 @pytest.mark.parametrize(("multiple", "chosen"), [(576, "nvidia.flash_mla"), (16, "reference")])

@@ -34,6 +34,7 @@ NEED_A_NEWER_RELEASE = {
     ("moe_route", "nvidia.flashinfer"),
     ("mhc_pre_delayed", "rocm.aiter"),
     ("mhc_post_pre_delayed", "rocm.aiter"),
+    ("sparse_mla_decode", "rocm.aiter_v32"),
 }
 
 

@@ -59,6 +59,8 @@ def at_the_end(small, elements=2**32):
         ("indexer_cache_write", {}, {"k_cache": "slots"}),
         ("sparse_cache_write", {}, {"cache": "slots"}),
         ("sparse_cache_write", {"packed": False}, {"cache": "slots"}),
+        ("sparse_cache_write", {"D": 576}, {"cache": "slots"}),
+        ("sparse_mla_decode", {"D": 576, "v_dim": 512, "compressed": False}, {"window_cache": "window_slots"}),
         ("sparse_mla_decode", {}, {"window_cache": "window_slots", "compressed_cache": "compressed_slots"}),
         ("sparse_mla_decode", {"packed": False, "compressed": False}, {"window_cache": "window_slots"}),
     ],

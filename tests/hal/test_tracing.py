@@ -35,6 +35,7 @@ VARIANTS = [
     ("swiglu", {"separate": True}),
     ("grouped_gemm", {"dtype": "fp8", "out_dtype": "float32"}),
     ("sparse_mla_decode", {"compressed": False, "has_sinks": False}),
+    ("sparse_mla_decode", {"D": 576, "v_dim": 512, "compressed": False}),
 ]
 
 

@@ -17,7 +17,8 @@ from backends.common.launch import cdiv
 from backends.nvidia import BLACKWELL, HOPPER, HOPPER_AND_BLACKWELL, backend
 from backends.nvidia.attention import flashinfer_dense
 from backends.nvidia.runtime import ahead_of_triton_if
-from ops.attention.sparse import LENGTHS, lists_of
+from ops.attention.cache import V32_BYTES, VALUE_BYTES, is_v32
+from ops.attention.sparse import LENGTHS, V32_CACHE, V32_OPTIONS, lists_of
 
 FLASH_MLA_HEADS = (64, 128)
 ROWS_A_CALL = 2048  # Whose schedule fits in shared memory.
@@ -26,10 +27,16 @@ _WORK_THAT_REPAYS_A_SCHEDULE = 64 * 32 * 640
 _BLOCKS_THAT_FILL_ENOUGH_SMS = 24  # Both from `hal bench sparse_mla_decode`.
 
 
-def _packed_takes(platform: hal.Platform, q: Tensor, *lists: Tensor | None, **options: Any) -> str | None:
-    is_tiled = all(each.cache.stride(0) % 576 == 0 for each in lists_of(*lists))
+def _packed_takes(platform: hal.Platform, q: Tensor, *lists: Any, **options: Any) -> str | None:
+    has_f32_scales = is_v32(lists[0])
+    step = V32_BYTES if has_f32_scales else VALUE_BYTES
+    is_tiled, is_hopper = all(each.cache.stride(0) % step == 0 for each in lists_of(*lists)), platform.arch == "sm90"
     return flash_mla.packed_takes(FLASH_MLA_HEADS, platform, q[:ROWS_A_CALL], *lists, **options) or require(
-        (platform.arch == "sm90" or is_tiled, "on Blackwell, pages that lie a multiple of 576 bytes apart")
+        (is_hopper or is_tiled, f"on Blackwell, pages that lie a multiple of {step} bytes apart"),
+        (
+            is_hopper or not has_f32_scales or options.get("power_of_two"),
+            "power_of_two=True on Blackwell, where it drops a scale's fraction",
+        ),
     )
 
 
@@ -115,5 +122,6 @@ declare_launcher(
     needs=_SCHEDULED_NEEDS,
     accepts=_scheduled_takes,
     strided=flash_mla.CACHES,
+    extras=V32_CACHE | V32_OPTIONS,
     **_SCHEDULED,
 )

@@ -13,7 +13,7 @@ from backends.common.checks import (
 from backends.common.mla_splits import product_dtype
 from backends.portable.rope import narrow_heads
 from backends.portable.runtime import declare
-from ops.attention.sparse import ENCODINGS, LENGTHS, WIDE_SLOTS
+from ops.attention.sparse import ENCODINGS, LENGTHS, V32_CACHE, V32_OPTIONS, WIDE_SLOTS, value_width
 
 
 def _fits_on_chip(platform: hal.Platform, q: Tensor, kv_cache: Tensor, *_: Tensor, v_dim: int, **__: Any) -> str | None:
@@ -25,8 +25,9 @@ def _fits_on_chip(platform: hal.Platform, q: Tensor, kv_cache: Tensor, *_: Tenso
     )
 
 
-def _sparse_takes(platform: hal.Platform, q: Tensor, *lists: Tensor | None, **_: Any) -> str | None:
-    return require((q.shape[2] <= 512, "D of at most 512"), word_aligned_pages(*lists[::2]))
+def _sparse_takes(platform: hal.Platform, q: Tensor, *lists: Tensor | None, **options: Any) -> str | None:
+    fits = value_width(q, **options) <= 512 and q.shape[2] <= 576
+    return require((fits, "D of at most 512, or of at most 576 with such a v_dim"), word_aligned_pages(*lists[::2]))
 
 
 def _write_takes(platform: hal.Platform, kv: Tensor, cache: Tensor, slots: Tensor, **_: Any) -> str | None:
@@ -39,7 +40,7 @@ SPARSE = declare(
     f"{__name__}.sparse:launcher",
     accepts=_sparse_takes,
     strided={"window_cache", "compressed_cache"},
-    extras=LENGTHS | WIDE_SLOTS | ENCODINGS,
+    extras=LENGTHS | WIDE_SLOTS | ENCODINGS | V32_CACHE | V32_OPTIONS,
     adapts_to_batch=True,
 )
 CACHE_WRITE = declare(
@@ -47,7 +48,7 @@ CACHE_WRITE = declare(
     f"{__name__}.cache_write:launcher",
     accepts=_write_takes,
     strided={"cache"},
-    extras={"fp8_dtype"},
+    extras={"fp8_dtype", *V32_CACHE},
 )
 
 

@@ -12,6 +12,8 @@ from backends.portable.runtime.pages import copying, launch_over_slots, locate
 from ops.attention import cache as layout
 
 VALUE_BYTES, QUANTISED, GROUP = map(tl.constexpr, (layout.VALUE_BYTES, layout.QUANTISED, layout.GROUP))
+V32_D, V32_QUANTISED, V32_GROUP = map(tl.constexpr, (layout.V32_D, layout.V32_QUANTISED, layout.V32_GROUP))
+V32_ROTARY_START, V32_BYTES = map(tl.constexpr, (layout.V32_ROTARY_START, layout.V32_BYTES))
 
 
 @triton.jit
@@ -42,24 +44,37 @@ def hal_sparse_cache_write_pack(
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     ENCODING: tl.constexpr,
+    IS_V32: tl.constexpr,
     BLOCK_M: tl.constexpr,
     PROLOGUE: tl.constexpr,
 ):
-    index, columns = tl.arange(0, 8 * BLOCK_M), tl.arange(0, GROUP)[None, :]
-    rows, groups = tl.program_id(0).to(tl.int64) * BLOCK_M + index // 8, index % 8
+    GROUPS: tl.constexpr = 4 if IS_V32 else 8
+    WIDTH: tl.constexpr = V32_GROUP if IS_V32 else GROUP
+    index, columns = tl.arange(0, GROUPS * BLOCK_M), tl.arange(0, WIDTH)[None, :]
+    rows, groups = tl.program_id(0).to(tl.int64) * BLOCK_M + index // GROUPS, index % GROUPS
+    at_rows, is_row = kv + rows[:, None] * (V32_D if IS_V32 else GROUPS * WIDTH), (rows < M)[:, None]
     begin(PROLOGUE)
-    values = tl.load(kv + ((rows * 8 + groups) * GROUP)[:, None] + columns, (rows < M)[:, None]).to(tl.float32)
+    values = tl.load(at_rows + groups[:, None] * WIDTH + columns, is_row).to(tl.float32)
     pages, places, is_kept = locate(slots, rows, M, capacity, PAGE_SIZE)
-    store_packed(cache, values, groups, pages, places, is_kept, PAGE_SIZE, PAGE_STRIDE, ENCODING)
+    if IS_V32:  # Each group takes a quarter of the rotary part along.
+        quarters = groups[:, None] * 16 + tl.arange(0, 16)[None, :]
+        rotary = rounded(tl.load(at_rows + V32_QUANTISED + quarters, is_row).to(tl.float32), tl.bfloat16)
+        stored, scale = fp8.quantised(values, ENCODING, True)
+        starts = pages * PAGE_STRIDE + places * V32_BYTES
+        tl.store(cache + (starts + groups * WIDTH)[:, None] + columns, stored, is_kept[:, None])
+        words = pages * (PAGE_STRIDE // 4) + places * (V32_BYTES // 4) + V32_QUANTISED // 4
+        tl.store(fp8.typed(cache, tl.float32) + words + groups, scale, is_kept)
+        halves = pages * (PAGE_STRIDE // 2) + places * (V32_BYTES // 2) + V32_ROTARY_START // 2
+        tl.store(fp8.typed(cache, tl.bfloat16) + halves[:, None] + quarters, rotary, is_kept[:, None])
+    else:
+        store_packed(cache, values, groups, pages, places, is_kept, PAGE_SIZE, PAGE_STRIDE, ENCODING)
 
 
 def launcher(
     target: Target, kv: Tensor, cache: Tensor, slots: Tensor, *, fp8_dtype: torch.dtype = layout.DEFAULT_FP8
 ) -> Run:
     if layout.is_packed(cache):
-        encoding = fp8.encoding(fp8_dtype, target.platform)
-        return launch_over_slots(
-            hal_sparse_cache_write_pack, target, kv, cache, 8 if len(kv) > 4096 else 2, ENCODING=encoding
-        )
+        packing = {"ENCODING": fp8.encoding(fp8_dtype, target.platform), "IS_V32": layout.is_v32(cache)}
+        return launch_over_slots(hal_sparse_cache_write_pack, target, kv, cache, 8 if len(kv) > 4096 else 2, **packing)
     launch = copying(target, kv, cache, cache.stride(1))
     return lambda kv, cache, slots: launch(kv, None, cache, slots)

@@ -1,7 +1,7 @@
 """`sparse_mla_decode`. A program takes some heads of a row through its lists, with an online softmax.
 
 Few rows would leave the GPU idle, so their tiles are dealt out to several programs and merged afterwards. The
-batch-invariant launcher never does that. A cache row is a tuple of pieces, since 448 is no power of two.
+batch-invariant launcher never does that. A cache row is a tuple of pieces, since 448 and 576 are no powers of two.
 """
 
 import math
@@ -13,16 +13,25 @@ import triton.language as tl
 from torch import Tensor
 
 from backends.common.launch import Run, Target, allocator, cdiv, ceil_pow2, clamp, floor_pow2
-from backends.portable.attention.cache_write import GROUP, QUANTISED, VALUE_BYTES
+from backends.portable.attention.cache_write import (
+    GROUP,
+    QUANTISED,
+    V32_BYTES,
+    V32_D,
+    V32_GROUP,
+    V32_QUANTISED,
+    V32_ROTARY_START,
+    VALUE_BYTES,
+)
 from backends.portable.runtime import fp8
 from backends.portable.runtime.device import begin, bound, dot, pinned, rounded
 from backends.portable.runtime.launch import Launch
 from ops.attention.cache import DEFAULT_FP8, is_packed
-from ops.attention.sparse import LIST_NAMES
+from ops.attention.sparse import LIST_NAMES, value_width
 
 _LOWEST_SCORE = tl.constexpr(-1e30)  # Below every score, yet finite: the difference of two is no NaN.
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_PACKED_PIECES = (0, 256, 384, 448, 512)
+_PACKED_PIECES = {512: (0, 256, 384, 448, 512), 576: (0, 256, 512, 576)}
 _LONG_LIST = 1024
 
 
@@ -34,20 +43,30 @@ def _piece(cache, pages, places, is_key, LAYOUT: tl.constexpr, FIRST: tl.constex
     if cache.dtype.element_ty != tl.uint8:
         at = (pages * LAYOUT[1] + places * LAYOUT[2])[:, None] + d.to(tl.int64) * LAYOUT[3]
         return tl.load(cache + at, is_key[:, None] & (d < D), other=0.0)
-    elif FIRST == QUANTISED:
-        halves = pages * (LAYOUT[1] // 2) + places * (VALUE_BYTES // 2) - QUANTISED // 2
+    elif END == D:
+        if D == V32_D:
+            halves = pages * (LAYOUT[1] // 2) + places * (V32_BYTES // 2) + (V32_ROTARY_START // 2 - FIRST)
+        else:
+            halves = pages * (LAYOUT[1] // 2) + places * (VALUE_BYTES // 2) - QUANTISED // 2
         rotary = tl.load(fp8.typed(cache, tl.bfloat16) + halves[:, None] + d, is_key[:, None], other=0.0)
         return rotary if dtype == tl.bfloat16 else rotary.to(tl.float32).to(dtype)
     else:
-        groups = FIRST // GROUP + tl.arange(0, (END - FIRST) // GROUP)[None, :, None]
+        WIDTH: tl.constexpr = V32_GROUP if D == V32_D else GROUP
+        groups, columns = FIRST // WIDTH + tl.arange(0, (END - FIRST) // WIDTH)[None, :, None], tl.arange(0, WIDTH)
         page, place, mask = cache + (pages * LAYOUT[1])[:, None, None], places[:, None, None], is_key[:, None, None]
-        stored = tl.load(page + place * VALUE_BYTES + groups * GROUP + tl.arange(0, GROUP)[None, None, :], mask, 0)
-        exponents = tl.load(page + LAYOUT[0] * VALUE_BYTES + place * 8 + groups, mask, 0)
-        values = fp8.decoded(stored, ENCODING, tl.float32) * (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        token = page + place * (V32_BYTES if D == V32_D else VALUE_BYTES)
+        stored = tl.load(token + groups * WIDTH + columns[None, None, :], mask, 0)
+        if D == V32_D:
+            scales = tl.load(fp8.typed(token + V32_QUANTISED, tl.float32) + groups, mask, 0.0)
+        else:
+            exponents = tl.load(page + LAYOUT[0] * VALUE_BYTES + place * 8 + groups, mask, 0)
+            scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        values = fp8.decoded(stored, ENCODING, tl.float32) * scales
         if ENCODING == fp8.NATIVE_FN:
             return tl.reshape(values.to(dtype), (pages.shape[0], END - FIRST))
         else:  # In software, decoding is most of the work, so no warp must repeat another's.
-            return pinned(tl.reshape(fp8.exactly(values, dtype), (pages.shape[0], END - FIRST)))
+            narrow = rounded(values, dtype) if D == V32_D else fp8.exactly(values, dtype)
+            return pinned(tl.reshape(narrow, (pages.shape[0], END - FIRST)))
 
 
 @triton.jit
@@ -72,7 +91,7 @@ def _walk(state, queries, cache, slots, count, capacity, first, step, score_scal
         weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
         narrow, updated = rounded(weights, queries[0].dtype), ()
-        for p in tl.static_range(len(queries)):
+        for p in tl.static_range(len(accumulator)):
             updated = updated + (dot(narrow, keys[p], accumulator[p] * decay[:, None], "ieee"),)  # type: ignore[assignment]
         accumulator = updated
     return row_max, row_sum, accumulator
@@ -110,7 +129,7 @@ def hal_sparse_mla_decode_split_kv(
     sinks,
     window_lens,
     compressed_lens,
-    out,  # With `softmaxes`, the partial sums [M, HEADS, splits, D].
+    out,  # With `softmaxes`, the partial sums [M, HEADS, splits, V].
     softmaxes,
     W,
     C,
@@ -121,6 +140,7 @@ def hal_sparse_mla_decode_split_kv(
     score_scale,
     HEADS: tl.constexpr,
     D: tl.constexpr,
+    V: tl.constexpr,
     WINDOW: tl.constexpr,
     COMPRESSED: tl.constexpr,
     PIECES: tl.constexpr,
@@ -140,7 +160,8 @@ def hal_sparse_mla_decode_split_kv(
         d = tl.arange(PIECES[p], PIECES[p + 1])[None, :]
         query = tl.load(q + query_rows[:, None] * D + d, is_head[:, None] & (d < D), other=0.0)
         queries = queries + (query,)  # type: ignore[assignment]
-        accumulator = accumulator + (tl.zeros(query.shape, tl.float32),)  # type: ignore[assignment]
+        if PIECES[p] < V:
+            accumulator = accumulator + (tl.zeros(query.shape, tl.float32),)  # type: ignore[assignment]
     state = tl.full((BLOCK_H,), _LOWEST_SCORE, tl.float32), tl.zeros((BLOCK_H,), tl.float32), accumulator
     state = _walk(state, queries, window_cache, window_slots + row * W, _length(window_lens, row, W), window_capacity,
                   split, splits, score_scale, WINDOW, PIECES, D, WINDOW_ENCODING, TILE)  # fmt: skip
@@ -160,10 +181,10 @@ def hal_sparse_mla_decode_split_kv(
         factor = 1.0
         tl.store(softmaxes + 2 * out_rows, row_max, is_head)
         tl.store(softmaxes + 2 * out_rows + 1, row_sum, is_head)
-    for p in tl.static_range(len(PIECES) - 1):
+    for p in tl.static_range(len(accumulator)):
         d = tl.arange(PIECES[p], PIECES[p + 1])[None, :]
         result = rounded(accumulator[p] * factor, out.dtype.element_ty)
-        tl.store(out + out_rows[:, None] * D + d, result, is_head[:, None] & (d < D))
+        tl.store(out + out_rows[:, None] * V + d, result, is_head[:, None] & (d < V))
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -174,7 +195,7 @@ def hal_sparse_mla_decode_merge(
     out,
     splits,
     HEADS: tl.constexpr,
-    D: tl.constexpr,
+    V: tl.constexpr,
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PROLOGUE: tl.constexpr,
@@ -182,13 +203,13 @@ def hal_sparse_mla_decode_merge(
     row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
     parts, is_part = row * splits + tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S) < splits
     begin(PROLOGUE)
-    sums = tl.load(partials + parts[:, None] * D + d[None, :], is_part[:, None] & (d < D)[None, :], other=0.0)
+    sums = tl.load(partials + parts[:, None] * V + d[None, :], is_part[:, None] & (d < V)[None, :], other=0.0)
     row_maxes = tl.load(softmaxes + 2 * parts, is_part, other=_LOWEST_SCORE)
     row_sums = tl.load(softmaxes + 2 * parts + 1, is_part, other=0.0)
     row_max = tl.max(row_maxes)
     shares = tl.exp2(row_maxes - row_max)
     factor = _inverse_row_sum(row_max, tl.sum(row_sums * shares), sinks, row % HEADS, True)
-    tl.store(out + row * D + d, rounded(tl.sum(sums * shares[:, None], 0) * factor, out.dtype.element_ty), d < D)
+    tl.store(out + row * V + d, rounded(tl.sum(sums * shares[:, None], 0) * factor, out.dtype.element_ty), d < V)
 
 
 class Tiling(NamedTuple):
@@ -212,6 +233,12 @@ def _tiling(target: Target, q: Tensor, cache: Tensor) -> Tiling:
     return Tiling(block_h=16, tile=32, warps=4, stages=2, programs=2)
 
 
+def _pieces(cache: Tensor, head_dim: int) -> tuple[int, ...]:
+    if is_packed(cache):
+        return _PACKED_PIECES[head_dim]
+    return (0, 512, 576) if head_dim > 512 else (0, max(ceil_pow2(head_dim), 16))
+
+
 def _list(name: str, cache: Tensor | None, slots: Tensor | None) -> dict[str, Any]:
     if cache is None or slots is None:
         return {name[0].upper(): 0, f"{name}_capacity": 0, name.upper(): None}
@@ -232,7 +259,8 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **giv
         return 1 if target.invariant else clamp(min(room, tiles), 1, 32)
 
     splits = cdiv(tiles, cdiv(tiles, most_splits(rows))) if tiles else 1
-    sizes, block_d = {"splits": splits, "HEADS": heads, "D": head_dim}, max(ceil_pow2(head_dim), 16)
+    v_dim = value_width(q, **given)
+    sizes, block_d = {"splits": splits, "HEADS": heads, "V": v_dim}, max(ceil_pow2(v_dim), 16)
     launch = Launch(
         hal_sparse_mla_decode_split_kv,
         target,
@@ -241,7 +269,8 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **giv
         **sizes,
         scans=int(layouts["C"] > _LONG_LIST and given.get("compressed_lens") is None),
         score_scale=softmax_scale * _LOG2_E.value,
-        PIECES=_PACKED_PIECES if is_packed(lists[0]) else (0, block_d),
+        D=head_dim,
+        PIECES=_pieces(lists[0], head_dim),
         BLOCK_H=tiling.block_h,
         TILE=tiling.tile,
         num_warps=tiling.warps,
@@ -251,7 +280,7 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **giv
         return lambda *tensors: launch(*tensors, None)
     block_s = ceil_pow2(most_splits(floor_pow2(rows)))
     launch_merge = Launch(hal_sparse_mla_decode_merge, target, rows * heads, **sizes, BLOCK_S=block_s, BLOCK_D=block_d)
-    new_partials, new_softmaxes = (allocator(q.device, torch.float32, rows, heads, splits, n) for n in (head_dim, 2))
+    new_partials, new_softmaxes = (allocator(q.device, torch.float32, rows, heads, splits, n) for n in (v_dim, 2))
 
     def run(*tensors: Tensor | None) -> None:
         partials, softmaxes = new_partials(), new_softmaxes()

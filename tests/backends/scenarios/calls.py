@@ -29,6 +29,9 @@ ONLY_COMPRESSED = "sparse_mla_decode", ODD_LISTS | {"W": 0, "packed": False, "ha
 # Long enough that each of 16 splits has a whole tile of 64.
 WHOLE_TILES = "sparse_mla_decode", {"M": 3, "heads": 4, "W": 1024, "C": 9, "ragged": True}, {"q": "as built"}
 WHOLE_TILES_OF_A_POOL = WHOLE_TILES[0], WHOLE_TILES[1] | {"packed": False, "compressed": False}, WHOLE_TILES[2]
+_V32 = {"M": 6, "heads": 5, "D": 576, "v_dim": 512, "W": 70, "compressed": False, "has_sinks": False, "ragged": True}
+V32_PACKED = "sparse_mla_decode", _V32 | {"has_window_lens": True}, {"window_cache": "padded pages"}
+V32_PLAIN = "sparse_mla_decode", _V32 | {"packed": False, "window_slot_dtype": "int64"}, {"q": "as built"}
 
 
 def eight_heads(dtype="bfloat16"):

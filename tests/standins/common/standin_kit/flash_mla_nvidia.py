@@ -5,7 +5,6 @@ from .library import Library, architecture
 
 library = Library("flash_mla", ImportError("libcudart.so.13: cannot open shared object file"))
 _SPARSE_HEADS = (64, 128)
-_PAGE_STRIDE_MULTIPLE = 16 if architecture("sm90") == "sm90" else 576
 
 get_mla_metadata = library.function(flash_mla_core.get_mla_metadata)
 flash_mla_with_kvcache = library.function(
@@ -13,7 +12,7 @@ flash_mla_with_kvcache = library.function(
         multiprocessors=132,
         query_rows_per_block=64,
         compiled_head_dims=(576,),
-        sparse_decode=flash_mla_sparse.sparse_decoder(_SPARSE_HEADS, page_stride_multiple=_PAGE_STRIDE_MULTIPLE),
+        sparse_decode=flash_mla_sparse.sparse_decoder(_SPARSE_HEADS, is_blackwell=architecture("sm90") != "sm90"),
     )
 )
 flash_mla_sparse_fwd = library.function(flash_mla_sparse.sparse_prefill(_SPARSE_HEADS))

@@ -1,4 +1,4 @@
-"""FlashMLA's sparse decode over DeepSeek-V4's packed cache, and its sparse prefill."""
+"""FlashMLA's sparse decode over DeepSeek-V4's and V3.2's packed caches, and its sparse prefill."""
 
 import torch
 
@@ -20,9 +20,10 @@ def _check_sink(attn_sink, heads):
 def _check_list(q, cache, indices, lengths):
     require(cache is not None and indices is not None, "an extra cache and its indices go together")
     require(cache.dtype in _BYTE_DTYPES, f"key cannot be {cache.dtype}")
-    require_shape("k_cache", cache, (*cache.shape[:2], 1, sparse.PACKED_BYTES))
+    token_bytes = sparse.PACKED_BYTES if q.shape[3] == VALUE_DIM else sparse.V32_BYTES
+    require_shape("k_cache", cache, (*cache.shape[:2], 1, token_bytes))
     require(cache.stride(3) == indices.stride(-1) == 1, "the last dimension must be contiguous")
-    require(cache.stride(1) == sparse.PACKED_BYTES, "the whole block must be contiguous")
+    require(cache.stride(1) == token_bytes, "the whole block must be contiguous")
     require_dtype(torch.int32, indices=indices)
     require_shape("indices", indices, (*q.shape[:2], indices.shape[-1]))
     require(indices.shape[2] > 0 and indices.shape[2] % 64 == 0, "topk must be a positive multiple of 64")
@@ -32,32 +33,39 @@ def _check_list(q, cache, indices, lengths):
         require_shape("topk_length", lengths, (len(q),))
 
 
-def sparse_decoder(head_counts, bf16_error=AssertionError, page_stride_multiple=16):
+def _without_fraction(scales):
+    return (scales.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def sparse_decoder(head_counts, bf16_error=AssertionError, is_blackwell=False):
     """For `flash_mla_core.decoder`. `bf16_error` is what a cache that is not packed raises."""
+    read_scales = _without_fraction if is_blackwell else torch.Tensor.bfloat16
 
     def decode(q, main, extra, attn_sink, scale, is_fp8_kvcache, meta):
         lists = [main] if all(part is None for part in extra) else [main, extra]
         require(is_fp8_kvcache, "is_fp8_kvcache must be True when sparse attention is enabled", bf16_error)
         require_dtype(torch.bfloat16, q=q)
         batch, query_count, heads, head_dim = q.shape
-        require(head_dim != 576, "the stand-in has no V3.2 cache", NotImplementedError)
-        require(head_dim == VALUE_DIM and q.numel() and q.stride(3) == 1, "q must be [b > 0, s_q, h_q, 512]")
+        require(head_dim in (512, 576) and q.numel() and q.stride(3) == 1, "q must be [b > 0, s_q, h_q, 512 or 576]")
+        is_bare = len(lists) == 1 and main[2] is None
+        require(head_dim == 512 or is_bare or is_blackwell, "V3.2's cache takes no topk_length and no extra cache")
+        page_stride_multiple = 16 if not is_blackwell else 576 if head_dim == 512 else sparse.V32_BYTES
         abort_unless(is_vector_aligned(q), "misaligned address")
         require(heads in head_counts, f"Unsupported h_q: {heads}")
         _check_sink(attn_sink, heads)
         for parts in lists:
             _check_list(q, *parts)
-            require(parts[0].stride(0) % page_stride_multiple == 0, "stride_kv_block must be a multiple of 576")
+            require(parts[0].stride(0) % page_stride_multiple == 0, "stride_kv_block must be in whole tokens")
 
         if meta.tile_scheduler_metadata is None:
             counts = [torch.full((batch,), slots.shape[2]) if used is None else used for _, slots, used in lists]
             meta.tile_scheduler_metadata = torch.stack(counts, dim=1).int()
             meta.num_splits = torch.arange(batch + 1, dtype=torch.int32)
-        out, lse = torch.empty_like(q), torch.empty(batch, query_count, heads)
+        out, lse = q.new_empty(batch, query_count, heads, VALUE_DIM), torch.empty(batch, query_count, heads)
         for request, counts in enumerate(meta.tile_scheduler_metadata.tolist()):
             for query in range(query_count):
                 keys = [
-                    sparse.rows_in(cache[:, :, 0], slots[request, query, :count])
+                    sparse.rows_in(cache[:, :, 0], slots[request, query, :count], read_scales)
                     for (cache, slots, _), count in zip(lists, counts, strict=True)
                 ]
                 results = sparse.attend_with_sink(q[request, query], torch.cat(keys), scale, attn_sink)

@@ -8,11 +8,11 @@ from .attention import attend
 from .library import abort_unless
 from .memory import view_at
 
-PACKED_BYTES = 584
+PACKED_BYTES, V32_BYTES = 584, 656
 _VALUE_BYTES, _FP8_VALUES, _GROUP = 576, 448, 64
 
 
-def rows_in(cache, slots):
+def rows_in(cache, slots, read_scales=torch.Tensor.bfloat16):
     """The rows of a cache [pages, page_size, width] as fp32, without the holes. A cache of bytes is unpacked."""
     page_size = cache.shape[1]
     slots = slots[slots != -1].long()
@@ -20,6 +20,11 @@ def rows_in(cache, slots):
     pages, places = slots // page_size, slots % page_size
     if cache.element_size() > 1:
         return cache[pages, places].float()
+    if cache.shape[2] == V32_BYTES:
+        values, scales, rotary = cache.view(torch.uint8)[pages, places].split([512, 16, 128], dim=1)
+        scales = read_scales(scales.view(torch.float32)).repeat_interleave(128, dim=1)
+        plain = values.view(torch.float8_e4m3fn).float() * scales
+        return torch.cat([plain.bfloat16(), rotary.view(torch.bfloat16)], dim=1).float()
     values, exponents = cache.view(torch.uint8).flatten(1).tensor_split([page_size * _VALUE_BYTES], dim=1)
     values, exponents = (part.unflatten(1, (page_size, -1))[pages, places] for part in (values, exponents))
     scales = (exponents[:, :-1].float() - 127).exp2().repeat_interleave(_GROUP, dim=1)
