@@ -90,16 +90,16 @@ def test_an_mtp_layer_drafts_on_vllms_own_kernels(folder, undrafted):
     assert results == undrafted
 
 
-def test_a_llamas_norms_and_activations_are_routed_also_when_compiled(tmp_path):
+def test_a_llamas_norms_activations_and_attention_are_routed_also_when_compiled(tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=1024, max_position_embeddings=4096)
     torch.manual_seed(0)
     LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "llama")
-    routed = OFFLINE | {"HAL_ROUTE": "norm,activation"}
+    routed = OFFLINE | {"HAL_ROUTE": "norm,activation,paged_attention"}
     eager, sites, _ = apart(scenarios.llama, tmp_path / "llama", {"enforce_eager": True}, **routed, HAL_ROUTE_CHECK="1")
-    assert (sites.keys(), failed(sites)) == ({"norm", "activation"}, set())
+    assert (sites.keys(), failed(sites)) == ({"norm", "activation", "paged_attention", "kv_cache_write"}, set())
     compiled, _, (line,) = apart(
         scenarios.llama, tmp_path / "llama", {"compilation_config": scenarios.GRAPHS}, **routed
     )
-    assert line.startswith("kernel-hal routed: norm (5 modules), activation (2 modules).")
+    assert line.startswith("kernel-hal routed: norm (5 modules), activation (2 modules), paged_attention (2 layers).")
     assert compiled == pytest.approx(eager, abs=0.05)

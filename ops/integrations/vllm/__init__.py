@@ -4,7 +4,7 @@ from ops.integrations._engine import checking, parts, sites
 
 VERSION = "0.35.0"
 V4_PARTS = ("mhc", "attention", "experts", "head")
-PARTS = (*V4_PARTS, "norm", "activation")
+PARTS = (*V4_PARTS, "norm", "activation", "paged_attention")
 
 
 def register() -> None:

@@ -1,7 +1,7 @@
 """Decides which parts of a loaded model are routed, and says so."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Routing:
     def __init__(self, config: Any, requested: Sequence[str]) -> None:
         self.config, self.requested, self.summary = config, requested, Summary()
         self.attentions: list[Any] = []
+        self.warm_ups: list[Callable[[], None]] = []
         self._device: torch.device | None = None
         self._is_shared = False
         self._missing_kernels: list[Exception] = []
@@ -46,7 +47,7 @@ class Routing:
 
     def route(self, model: nn.Module, device: torch.device) -> None:
         """The first model is the target, and a later one its draft."""
-        from ops.integrations.vllm import activation, norm, v4
+        from ops.integrations.vllm import activation, norm, paged_attention, v4
 
         is_draft = self._device is not None
         self._device = torch.empty(0, device=device).device
@@ -55,7 +56,7 @@ class Routing:
         else:
             for part in filter(self.wants, V4_PARTS):
                 self.summary.stock(part, "the draft model's" if is_draft else "the model is not DeepSeek-V4")
-        for part, module in {"norm": norm, "activation": activation}.items():
+        for part, module in {"norm": norm, "activation": activation, "paged_attention": paged_attention}.items():
             if self.wants(part):
                 module.route(self, model)
         if self._missing_kernels and any(map(_is_quantised, model.modules())):
@@ -78,6 +79,8 @@ class Routing:
         """Compiles our kernels for every size of step, unless vLLM was told to skip its own warm-up."""
         if self._device is None or self._device.type == "cpu" or not self.config.kernel_config.enable_jit_warmup:
             return
+        for warm_up in self.warm_ups:
+            warm_up()
         for rows in powers_of_two(self.config.scheduler_config.max_num_batched_tokens):
             _, last_rows = runner._dummy_run(rows, skip_eplb=True)
             if last_rows is not None and not runner.is_pooling_model:
