@@ -1,5 +1,6 @@
 """Which calls a kernel is tried on, so that each variant and each code path that it may serve is among them."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -33,8 +34,17 @@ def is_interpreted(kernel: Kernel, platform: Platform) -> bool:
 
 
 def smallest_sample(op: Op, kernel: Kernel, platform: Platform, device: torch.device = META) -> Case | None:
-    cases = (case | kernel.format_fields for case in op.contract.samples)
-    return next((case for case in cases if not kernel.refusal(platform, op.build(case, device))), None)
+    # Filling large samples takes seconds, so a sketch without values is asked first. It may be refused only for being
+    # a sketch, so its reason counts once a real call has had it too.
+    reasons: set[str] = set()
+    for case in (case | kernel.format_fields for case in op.contract.samples):
+        with contextlib.suppress(Exception):  # A plugin's `inputs` may need values.
+            if reasons and device != META and kernel.refusal(platform, op.build(case, META)) in reasons:
+                continue
+        if not (reason := kernel.refusal(platform, op.build(case, device))):
+            return case
+        reasons.add(reason)
+    return None
 
 
 @functools.lru_cache(maxsize=64)

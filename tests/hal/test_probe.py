@@ -9,6 +9,7 @@ import select
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import filelock
 import pytest
@@ -16,9 +17,21 @@ import torch
 
 import hal
 import ops
+from hal.op.inputs import META
+from hal.op.registry import registry
 from hal.platforms.devices import platform_of
 from hal.probe import fingerprint, hangs, pool, runner
-from tests.support.helpers import combine, combine_inputs, environment, install_plugins, python, reasons, write_files
+from hal.probe.coverage import smallest_sample
+from tests.support.helpers import (
+    CPU,
+    combine,
+    combine_inputs,
+    environment,
+    install_plugins,
+    python,
+    reasons,
+    write_files,
+)
 from tests.support.probing import run_here
 from tests.support.state import forget_everything
 
@@ -249,6 +262,24 @@ def test_a_kernel_that_accepts_no_sample_is_tried_on_its_first_call(tmp_path, mo
     why = hal.explain("hc_combine", *combine_inputs(hidden=24))
     assert why.chosen == "acme.good"
     assert "wrong answer" in reasons(why)["acme.bad"]
+
+
+def test_samples_that_a_kernel_refuses_are_not_filled_even_if_it_minds_sketches(monkeypatch):
+    op, filled = registry["hc_combine"], []
+    build, last = op.build, op.contract.samples[-1]
+    wanted = op.build(last, META).tensors["residual"].shape
+    monkeypatch.setattr(type(op), "build", lambda _, case, at: filled.extend([case] * (at != META)) or build(case, at))
+
+    def first_accepted(minds_sketches):
+        def refusal(platform, call):
+            residual = call.tensors["residual"]
+            return "too small" if residual.shape != wanted else "a sketch" * (minds_sketches and residual.is_meta)
+
+        filled.clear()
+        return smallest_sample(op, SimpleNamespace(format_fields={}, refusal=refusal), platform_of(CPU), CPU)
+
+    for minds_sketches in (False, True):
+        assert first_accepted(minds_sketches) == last and filled == [op.contract.samples[0], last]
 
 
 def test_a_kernel_that_awaits_its_call_holds_up_no_other_after_freeze(tmp_path, monkeypatch):
