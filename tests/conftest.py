@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -32,11 +33,14 @@ settings.register_profile(
 settings.load_profile("quick")
 if not torch.cuda.is_available():
     speed_up()
+    folders = os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "support" / "quick")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 torch.set_num_threads(1)  # The tests run side by side.
 
 
 def pytest_collection_finish():
     gc.freeze()  # Or every collection of garbage walks all that torch and transformers made on import.
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

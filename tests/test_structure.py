@@ -80,5 +80,5 @@ def test_a_call_loads_only_the_present_platforms_kernels(platform, expected):
         norms = (name for name in sys.modules if name.startswith("backends.") and name.endswith(".norm"))
         print(json.dumps(sorted(name.split(".")[1] for name in norms)))
     """
-    loaded = script(source, HAL_SIMULATE=platform, HAL_DISABLE="triton")
+    loaded = script(source, forked=True, HAL_SIMULATE=platform, HAL_DISABLE="triton")
     assert [name for name in loaded if name != "common"] == expected

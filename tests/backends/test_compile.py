@@ -24,7 +24,7 @@ def test_triton_kernels(arch):
     source = (
         f"import json; from tests.support.ahead_of_time import compile_all; print(json.dumps(compile_all({arch!r})))"
     )
-    usage = script(source, TRITON_INTERPRET=None)
+    usage = script(source, forked=True, TRITON_INTERPRET=None, TRITON_DISABLE_LINE_INFO=1)
     assert len({name.split()[0] for name in usage}) == len(ops.names())
     for resource, most in {"shared": SHARED_MEMORY[arch] * 1024, "tensor memory": TENSOR_MEMORY_COLUMNS}.items():
         assert {name: used[resource] for name, used in usage.items() if used[resource] > most} == {}, resource

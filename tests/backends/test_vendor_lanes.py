@@ -56,6 +56,7 @@ def machine(platform, *variants, installed=True, **variables):
     ]
     return {
         "path": [*folders, STANDINS / "hide"],
+        "forked": True,
         "HAL_SIMULATE": platform,
         "STANDIN_ARCH": arch,
         "TRITON_INTERPRET": "1",
@@ -144,7 +145,8 @@ def test_a_disabled_library_is_never_imported():
 @pytest.mark.parametrize("platform", [lane(platform) for platform in ["rocm:gfx942", "hcu:gfx936"]])
 def test_the_tuned_gemm_rounds_only_after_opting_in(platform):
     source = """
-        import torch, ops
+        import torch, ops, hal.probe.runner, tests.support.probing
+        hal.probe.runner.run = tests.support.probing.run_here
         ones = torch.ones(2, 257, dtype=torch.bfloat16)
         print([ops.gemm_bf16_fp32(ones, ones, lossy=lossy).unique().item() for lossy in (None, True)])
     """

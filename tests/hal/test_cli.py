@@ -162,7 +162,7 @@ declare("absent", right, needs={"f": "nowhere:f"})
 def test_verify_finds_each_kind_of_fault(tmp_path):
     install_plugins(write_files(tmp_path, faulty=FAULTY), faulty="faulty:backend")
     options = ("--op", "hc_combine", "--json", "--junit", tmp_path / "out.xml", "--require", "<acme&>.absent,reference")
-    done = python("-m", "hal", "verify", *options, path=[tmp_path], status=1)
+    done = python("-m", "hal", "verify", *options, path=[tmp_path], status=1, forked=True)
     report = json.loads(done.stdout)
     summaries = {
         kernel["id"].removeprefix("<acme&>."): f"{kernel['outcome']}: {kernel['summary']}"

@@ -366,7 +366,7 @@ def test_a_plugins_op_is_found_without_an_import_by_every_command(tmp_path):
             found[words.split()[0]] = status == 0 and "plug.fast" in text.getvalue()
         print(json.dumps(found))
     """
-    assert script(source, path=[tmp_path]) == dict.fromkeys(
+    assert script(source, path=[tmp_path], forked=True) == dict.fromkeys(
         ("listed", "report", "verify", "explain", "tune", "bench"), True
     )
 

@@ -66,7 +66,7 @@ def test_its_detection_limits_synchronisation_and_capture_state_are_used_and_our
             found.append("during graph capture" in str(error))
         print(json.dumps(found))
     """
-    assert script(source, path=[zenith], ZENITH_CARD="1", TRITON_INTERPRET="1") == [
+    assert script(source, path=[zenith], forked=True, ZENITH_CARD="1", TRITON_INTERPRET="1") == [
         *("zenith:z1 (Zenith One)", 6, 48 * 1024, "portable.triton", "torch.float8_e4m3fnuz"),
         *(["portable.triton", "reference", "zenith.native"], True, True),
     ]

@@ -127,7 +127,7 @@ def test_each_process_reports_at_its_exit_into_a_file_of_its_own(tmp_path, monke
     monkeypatch.setenv("HAL_ROUTE_CHECK", str(tmp_path / "check.json"))
     checking.record("here", 0.0, 0.1)
     source = "from ops.integrations._engine.checking import record\nfor e in 0, 'nan', 0: record('there', float(e), 1)"
-    assert "FAILED in 1" in python("-c", source, HAL_ROUTE_CHECK=tmp_path / "check.json").stderr
+    assert "FAILED in 1" in python("-c", source, HAL_ROUTE_CHECK=tmp_path / "check.json", forked=True).stderr
     assert json.loads((tmp_path / "check.json").read_text())["passed"]
     (other,) = tmp_path.glob("check.pid*.json")
     row = {"site": "there", "tolerance": 1, "calls": 3, "failures": 1, "error": None, "passed": False}

@@ -53,7 +53,9 @@ def test_exported_graphs_find_their_arguments_in_place(today, released):
 def test_pickles_find_their_classes_in_a_new_process(released):
     source = "import pickle, sys\nfor name in sys.argv[1:]: print(pickle.loads(name.encode()).__name__)"
     pickles = ["c{}\n{}\n.".format(*name.split(":")) for name in released["pickled"]]
-    assert python("-c", source, *pickles).stdout.split() == [name.split(":")[1] for name in released["pickled"]]
+    assert python("-c", source, *pickles, forked=True).stdout.split() == [
+        name.split(":")[1] for name in released["pickled"]
+    ]
     assert pickle.loads(pickle.dumps(ops.rms_norm)) is ops.rms_norm
 
 

@@ -1,7 +1,10 @@
+import atexit
+import functools
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from hal.probe import prober
 
 ROOT = Path(__file__).resolve().parents[2]
 CPU = torch.device("cpu")
+_TIMEOUT = 500
 
 
 def sample(op, device=CPU, seed=0, **case):
@@ -155,16 +159,35 @@ def environment(path=(), **variables):
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
-def python(*arguments, path=(), status=0, cwd=None, **variables):
-    """A new interpreter without a GPU. A variable of None is removed."""
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=environment(path, **variables),
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=500,
-    )
+@functools.cache
+def _fork_server():
+    command, pipe = [sys.executable, "-m", "tests.support.fork_server"], subprocess.PIPE
+    server = subprocess.Popen(command, env=environment(), stdin=pipe, stdout=pipe, text=True)
+    atexit.register(server.communicate)
+    return server
+
+
+def _run_forked(arguments, variables):
+    server = _fork_server()
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        outputs = stdout.name, stderr.name
+        order = {"arguments": arguments, "environment": variables, "outputs": outputs, "timeout": _TIMEOUT}
+        print(json.dumps(order), file=server.stdin, flush=True)
+        return subprocess.CompletedProcess(arguments, int(server.stdout.readline()), stdout.read(), stderr.read())
+
+
+def python(*arguments, path=(), status=0, cwd=None, forked=False, **variables):
+    """A new interpreter without a GPU. A variable of None is removed.
+
+    With `forked`, for `-c` and `-m`, it has torch imported already: see fork_server.py.
+    """
+    arguments, variables = list(map(str, arguments)), environment(path, **variables)
+    if forked:
+        assert cwd is None
+        done = _run_forked(arguments, variables)
+    else:
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=_TIMEOUT)
     assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
     return done
 

@@ -3,7 +3,7 @@
 It also makes a lane's many processes quicker.
 """
 
-import gc
+import contextlib
 import os
 import sys
 from importlib.machinery import PathFinder
@@ -23,7 +23,10 @@ for name in [
     if PathFinder.find_spec(name, earlier) is None:
         sys.modules[name] = None
 
-gc.set_threshold(100_000)  # Collecting is a fifth of the time that torch takes to import.
+with contextlib.suppress(ImportError):  # Its own sitecustomize is shadowed by this one.
+    import quick_start
+
+    quick_start.shorten()
 if os.environ.get("STANDIN_QUICK_TRITON"):  # Only from here does it reach the probe's child too.
     from tests.support.interpreter import speed_up
 
