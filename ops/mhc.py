@@ -248,6 +248,7 @@ _DELAYED_SAMPLES: list[Case] = [
     {"M": 2, "H": 5120},
     {"M": 2, "H": 5120, "norm_dtype": "bfloat16"},
     {"M": 900, "H": 5120},
+    {"M": 200, "H": 5120, "norm_dtype": "bfloat16"},
 ]
 _FIRST_LAYER_CASES: list[Case] = [
     {"M": 3, "H": 72, "pre_dtype": "none"},

@@ -38,7 +38,15 @@ def four_bf16_streams(residual: Tensor, hidden_multiple: int = 8, least_hidden: 
     )
 
 
-def two_launches(residual: Tensor, partial_floats: int, project: Run, finish: Run) -> Run:
+def combines_early(target: Target, residual: Tensor, is_delayed: bool, has_pre: bool, late_up_to: int) -> bool:
+    """Whether `project` combines the streams while it has them, as it can where `pre` is known from the start.
+
+    That spares reading them again. For few tokens it is quicker in `finish`, where it hides behind Sinkhorn.
+    """
+    return is_delayed and (target.invariant or not has_pre or len(residual) > late_up_to)
+
+
+def two_launches(residual: Tensor, partial_floats: int, project: Run, finish: Run, is_early: bool) -> Run:
     """`mhc_post_pre_delayed`, with `partial_floats` a token between its launches. What an op lacks comes as None."""
     new_partials = allocator(residual.device, torch.float32, len(residual) * partial_floats)
 
@@ -59,10 +67,9 @@ def two_launches(residual: Tensor, partial_floats: int, project: Run, finish: Ru
         new_pre: Tensor | None = None,
     ) -> None:
         partials, streams = new_partials(), residual if x is None else new_residual
-        # A delayed op knows its `pre` from the start, so `project` combines the streams while it has them.
-        combined = None if new_pre is None else layer_input
-        project(x, residual, post, comb, pre, weight, new_residual, combined, partials)
-        finish(partials, streams, scale, base, norm_weight, layer_input, new_post, new_comb, new_pre)
+        early_pre, combined, late_pre = (pre, layer_input, None) if is_early else (None, None, pre)
+        project(x, residual, post, comb, early_pre, weight, new_residual, combined, partials)
+        finish(partials, streams, late_pre, scale, base, norm_weight, layer_input, new_post, new_comb, new_pre)
 
     return run
 

@@ -4,8 +4,9 @@
 // Defined by the caller: H, MIXES (24, or 4 for the head), HAS_POST, WARPS, STAGES (tiles in flight),
 // FINISH_THREADS, NORM_BYTES (of a norm weight, or 0; with one, a block of `finish` covers H), and
 // STAYS_IN_L2: whether the new streams can wait there for `finish`, provided that the inputs make room.
-// IS_DELAYED: `project` combines the streams, by the caller's `pre` if HAS_PRE and else by taking the first. They are
-// then read only once, and `finish` has just the gates and any norm to do.
+// IS_DELAYED: the streams are combined by the caller's `pre`, and this projection's is a result.
+// IS_EARLY: it is `project` that combines them, by `pre` if STAGES_PRE and else by taking the first. They are then
+// read only once, and `finish` has just the gates and any norm to do.
 
 #include "common.cuh"
 
@@ -17,7 +18,7 @@ constexpr int VECTORS = 4;
 
 // A row of partial sums. What the combine needs lies in its first 32 bytes.
 constexpr int WIDTH = 32, SQUARES = 4, COMBINED_SQUARES = 5, POST = 8, COMB = 16;
-constexpr bool NORMS_IN_PLACE = IS_DELAYED && NORM_BYTES;
+constexpr bool NORMS_IN_PLACE = IS_EARLY && NORM_BYTES;
 __device__ constexpr int column_of(int mix) { return mix < 4 ? mix : mix < 8 ? mix - 4 + POST : mix - 8 + COMB; }
 
 __device__ float sigmoid(float z) { return reciprocal(1.f + __expf(-z)); }
@@ -31,9 +32,9 @@ struct Share {
 // One tile's inputs on their way in. A warp reads back only what it copied itself, so they need no barrier.
 struct Stage {
   Uint4 streams[STREAMS][32 * WARPS], x[32 * WARPS];
-  Float4 post_and_pre[1 + HAS_PRE][WARPS][TILE], comb[WARPS][TILE][STREAMS];
+  Float4 post_and_pre[1 + STAGES_PRE][WARPS][TILE], comb[WARPS][TILE][STREAMS];
 };
-static_assert(sizeof(Stage) == (3200 + 128 * HAS_PRE) * WARPS);  // The caller counts on it.
+static_assert(sizeof(Stage) == (3200 + 128 * STAGES_PRE) * WARPS);  // The caller counts on it.
 
 template <bool IS_LAST_USE>
 __device__ void copy_16_bytes(void* to, const void* from) {
@@ -74,7 +75,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
         copy_16_bytes<false>(&stage.comb[warp][row][quarter], comb + (token * STREAMS + quarter) * STREAMS);
         if (quarter == 0) copy_16_bytes<false>(&stage.post_and_pre[0][warp][row], post + token * STREAMS);
       }
-      if (HAS_PRE && quarter == 1) copy_16_bytes<false>(&stage.post_and_pre[HAS_PRE][warp][row], pre + token * STREAMS);
+      if (STAGES_PRE && quarter == 1)
+        copy_16_bytes<false>(&stage.post_and_pre[STAGES_PRE][warp][row], pre + token * STREAMS);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
@@ -88,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
       if (HAS_POST) share.comb[i] = stage.comb[warp][row][i];
     }
     if (HAS_POST) share.x = stage.x[threadIdx.x], share.post = stage.post_and_pre[0][warp][row];
-    if (HAS_PRE) share.pre = stage.post_and_pre[HAS_PRE][warp][row];
+    if (STAGES_PRE) share.pre = stage.post_and_pre[STAGES_PRE][warp][row];
     return share;
   };
   auto prefetch_share = [&](int start) {
@@ -97,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
     if (HAS_POST && quarter == 0) prefetch_l2(x + token * H + h_read);
     if (HAS_POST && warp == 0 && quarter > 0)
       prefetch_l2(quarter == 1 ? post + token * 4 : comb + token * 16 + quarter % 2 * 8);
-    if (HAS_PRE && warp == 1 && quarter == 1) prefetch_l2(pre + token * STREAMS);
+    if (STAGES_PRE && warp == 1 && quarter == 1) prefetch_l2(pre + token * STREAMS);
   };
   auto weights_of = [&](int tile, int stream) {
     return weight + (min(tile * 8 + row, MIXES - 1) * STREAMS + stream) * H + h_read;
@@ -148,8 +150,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
           stream.pair[p] = pack(even, odd);
         }
         squares = fmaf(odd, odd, fmaf(even, even, squares));
-        if (HAS_PRE || (IS_DELAYED && j == 0)) {
-          const float gate = HAS_PRE ? share.pre.at[j] : 1.f;
+        if (STAGES_PRE || (IS_EARLY && j == 0)) {
+          const float gate = STAGES_PRE ? share.pre.at[j] : 1.f;
           combined[2 * p] = fmaf(gate, low(stream.pair[p]), combined[2 * p]);
           combined[2 * p + 1] = fmaf(gate, high(stream.pair[p]), combined[2 * p + 1]);
         }
@@ -169,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 8 / WARPS)
       if (quarter == 0) by_warp[turn][warp][row][column] = sum;
     };
     hand_over(squares, SQUARES);
-    if (IS_DELAYED) {
+    if (IS_EARLY) {
       Uint4 packed;
       float combined_squares = 0.f;
 #pragma unroll
@@ -235,6 +237,23 @@ __device__ void make_gates(const float* partials, const float* scale, const floa
   if (is_comb) comb[lane - COMB] = cell;
 }
 
+// Each warp of a combine adds up the splits for itself: eight columns by four splits at a time.
+__device__ Float4 make_pre(const float* partials, const float* scale, const float* base, float rms_eps, float hc_eps) {
+  const int lane = threadIdx.x % 32;
+  const float factor = scale[0], offset = base[lane % 4];
+  float sum = 0.f;
+#pragma unroll 16
+  for (int split = 0; split < SPLITS; split += 4)
+    sum += split + lane / 8 < SPLITS ? partials[(split + lane / 8) * WIDTH + lane % 8] : 0.f;
+  sum = sum_of_four(sum, 8, 0.f);
+  const float norm = rsqrtf(__shfl_sync(ALL_LANES, sum, SQUARES) * (1.f / (STREAMS * H)) + rms_eps);
+  const float gate = sigmoid(sum * norm * factor + offset) + hc_eps;
+  Float4 pre;
+#pragma unroll
+  for (int i = 0; i < STREAMS; ++i) pre.at[i] = __shfl_sync(ALL_LANES, gate, i);
+  return pre;
+}
+
 // Eight norm weights.
 struct Gains {
   Uint4 bits[NORM_BYTES == 4 ? 2 : 1];
@@ -288,13 +307,14 @@ __device__ void norm_in_place(const float* partials, const Gains* norm_weight, H
 // A group of tokens gets its blocks for the gates, which take longest, then one for each piece of its combines.
 // The last tokens go first, since those are the ones that `project` left in the L2 cache.
 extern "C" __global__ void __launch_bounds__(FINISH_THREADS, (NORM_BYTES ? 512 : 768) / FINISH_THREADS)
-    hal_mhc_pre_finish_sm90(const float* partials, const Half* residual, const float* scale, const float* base,
-                            const Gains* norm_weight, Half* layer_input, float* post, float* comb, float* new_pre,
-                            int tokens, int group_size, int sinkhorn_iters, float rms_eps, float hc_eps) {
+    hal_mhc_pre_finish_sm90(const float* partials, const Half* residual, const Float4* given_pre, const float* scale,
+                            const float* base, const Gains* norm_weight, Half* layer_input, float* post, float* comb,
+                            float* new_pre, int tokens, int group_size, int sinkhorn_iters, float rms_eps,
+                            float hc_eps) {
   constexpr int GATE_TOKENS = FINISH_THREADS / 32, PIECE = FINISH_THREADS * 8 * VECTORS;
   constexpr int PIECES = (H + PIECE - 1) / PIECE;
   const unsigned gate_blocks = MIXES > 4 ? group_size / GATE_TOKENS : 0,
-                 group_blocks = gate_blocks + (IS_DELAYED && !NORM_BYTES ? 0 : group_size * PIECES);
+                 group_blocks = gate_blocks + (IS_EARLY && !NORM_BYTES ? 0 : group_size * PIECES);
   const int place = blockIdx.x % group_blocks, block = place - gate_blocks;
   const int in_group = block < 0 ? place * GATE_TOKENS + threadIdx.x / 32 : block / PIECES;
   const long long token = tokens - 1 - (long long)(blockIdx.x / group_blocks) * group_size - in_group;
@@ -307,7 +327,7 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS, (NORM_BYTES ? 512 :
     return;
   }
   if (NORMS_IN_PLACE) norm_in_place(partials + token * SPLITS * WIDTH, norm_weight, layer_input + token * H, rms_eps);
-  if (IS_DELAYED) return;
+  if (IS_EARLY) return;
 
   const int first_h = block % PIECES * PIECE + threadIdx.x * 8;
   Uint4 streams[VECTORS][STREAMS];
@@ -323,20 +343,8 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS, (NORM_BYTES ? 512 :
   for (int v = 0; v < VECTORS; ++v)
     if (NORM_BYTES) gains[v] = norm_weight[min(first_h / 8 + v * FINISH_THREADS, H / 8 - 1)];
 
-  // Each warp adds up the splits for itself: eight columns by four splits at a time.
-  const int lane = threadIdx.x % 32;
-  const float factor = scale[0], offset = base[lane % 4];
-  float sum = 0.f;
-#pragma unroll 16
-  for (int split = 0; split < SPLITS; split += 4)
-    sum += split + lane / 8 < SPLITS ? partials[(token * SPLITS + split + lane / 8) * WIDTH + lane % 8] : 0.f;
-  sum = sum_of_four(sum, 8, 0.f);
-  const float norm = rsqrtf(__shfl_sync(ALL_LANES, sum, SQUARES) * (1.f / (STREAMS * H)) + rms_eps);
-  const float gate = sigmoid(sum * norm * factor + offset) + hc_eps;
-  float pre[STREAMS];
-#pragma unroll
-  for (int i = 0; i < STREAMS; ++i) pre[i] = __shfl_sync(ALL_LANES, gate, i);
-
+  const Float4 pre =
+      IS_DELAYED ? given_pre[token] : make_pre(partials + token * SPLITS * WIDTH, scale, base, rms_eps, hc_eps);
   float combined[VECTORS][8] = {}, squares = 0.f;
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v)
@@ -344,7 +352,7 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS, (NORM_BYTES ? 512 :
     for (int c = 0; c < 8; ++c) {
 #pragma unroll
       for (int i = 0; i < STREAMS; ++i)
-        combined[v][c] = fmaf(pre[i], (c % 2 ? high : low)(streams[v][i].pair[c / 2]), combined[v][c]);
+        combined[v][c] = fmaf(pre.at[i], (c % 2 ? high : low)(streams[v][i].pair[c / 2]), combined[v][c]);
       if (first_h + v * FINISH_THREADS * 8 < H) squares = fmaf(combined[v][c], combined[v][c], squares);
     }
   const float inverse_rms = NORM_BYTES ? rsqrtf(sum_over_block(squares) * (1.f / H) + rms_eps) : 1.f;

@@ -5,13 +5,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from backends.common.launch import Run, Target, cdiv
-from backends.common.mhc import mhc_launchers, two_launches
+from backends.common.mhc import combines_early, mhc_launchers, two_launches
 from backends.nvidia.runtime import nvrtc
 
 _TILE, _WIDTH, _STAGE_BYTES_A_WARP, _PRE_BYTES_A_WARP = 8, 32, 3200, 128
 _FINISH_WARPS, _FINISH_VALUES_A_WARP = 4, 1024
 _FITS_IN_L2 = 60 * 2**20
 _FOUR_WARPS_LEAD_UP_TO, _LATENCY_BOUND_UP_TO = 24, 256  # Tokens, from `hal bench mhc_post_pre --tactics`.
+_LATE_COMBINE_LEADS_UP_TO = 64  # Tokens, from `benchmarks/engines.py delayed`.
 
 
 class Tiling(NamedTuple):
@@ -58,6 +59,8 @@ def _launcher(
     tokens, _, hidden = residual.shape
     warps, stages, stays_in_l2, group = target.tiling(_tiling(target, residual))
     finish_warps = _FINISH_WARPS if norm_weight is None else max(cdiv(hidden, _FINISH_VALUES_A_WARP), _FINISH_WARPS)
+    is_early = combines_early(target, residual, is_delayed, has_pre, _LATE_COMBINE_LEADS_UP_TO)
+    stages_pre = is_early and has_pre
     module = nvrtc.load(
         target,
         __file__,
@@ -66,7 +69,8 @@ def _launcher(
         MIXES=len(weight),
         HAS_POST=has_post,
         IS_DELAYED=is_delayed,
-        HAS_PRE=has_pre,
+        IS_EARLY=is_early,
+        STAGES_PRE=stages_pre,
         WARPS=warps,
         STAGES=stages,
         FINISH_THREADS=32 * finish_warps,
@@ -75,11 +79,11 @@ def _launcher(
     )
     splits, has_gates = cdiv(hidden, 32 * warps), sinkhorn_iters > 0
     blocks = splits * min(cdiv(tokens, _TILE), _blocks_per_split(target, hidden, warps))
-    shared = stages * warps * (_STAGE_BYTES_A_WARP + has_pre * _PRE_BYTES_A_WARP)
+    shared = stages * warps * (_STAGE_BYTES_A_WARP + stages_pre * _PRE_BYTES_A_WARP)
     project = nvrtc.Launch(module, "hal_mhc_pre_project_sm90", blocks, 32 * warps, "i", tokens, shared=shared)
     gate_blocks = cdiv(min(tokens, group), finish_warps)  # A warp makes one token's gates.
     group = gate_blocks * finish_warps
-    pieces = 0 if is_delayed and norm_weight is None else cdiv(hidden, finish_warps * _FINISH_VALUES_A_WARP)
+    pieces = 0 if is_early and norm_weight is None else cdiv(hidden, finish_warps * _FINISH_VALUES_A_WARP)
     blocks = cdiv(tokens, group) * (has_gates * gate_blocks + group * pieces)
     finish = nvrtc.Launch(
         module,
@@ -93,7 +97,7 @@ def _launcher(
         rms_eps,
         hc_eps,
     )
-    return two_launches(residual, splits * _WIDTH, project, finish)
+    return two_launches(residual, splits * _WIDTH, project, finish, is_early)
 
 
 post_pre_launcher, pre_launcher, head_launcher, post_pre_delayed_launcher, pre_delayed_launcher = mhc_launchers(

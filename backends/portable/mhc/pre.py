@@ -2,7 +2,7 @@
 
 `project` cuts H into splits. It applies `mhc_post`, if there is one, and projects the streams while they are
 still in registers. `finish` adds up the splits; some of its programs run Sinkhorn while the others combine.
-In the delayed forms it is `project` that combines, which leaves those others only the norm, if there is one.
+In the delayed forms `project` may combine instead, which leaves those others only the norm, if there is one.
 """
 
 from typing import Any, NamedTuple
@@ -13,10 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from backends.common.launch import Run, Target, cdiv, ceil_pow2, clamp
-from backends.common.mhc import mhc_launchers, two_launches
+from backends.common.mhc import combines_early, mhc_launchers, two_launches
 from backends.portable.mhc.streams import load_each, mixed, weighted_sum
 from backends.portable.runtime.device import begin, dot, pinned, rounded
 from backends.portable.runtime.launch import Launch
+
+_LATENCY_BOUND_UP_TO = 128  # Tokens.
 
 
 @triton.jit
@@ -42,7 +44,7 @@ def hal_mhc_pre_project(
     pre,
     weight,
     new_residual,
-    combined,  # In the delayed forms: the streams by `pre`, or else the first.
+    combined,  # If it is not None: the streams by `pre`, or else the first.
     partials,  # [SPLITS, M, WIDTH]: the MIXES projections, the streams' sum of squares, and that of `combined`.
     M,
     N: tl.constexpr,
@@ -126,13 +128,14 @@ def _reciprocal(value):
 def hal_mhc_pre_finish(
     partials,
     residual,
+    pre,
     scale,
     base,
     norm_weight,  # To combine with one, BLOCK_H must cover H.
     layer_input,
     post,
     comb,
-    new_pre,  # If it is not None, `project` has left the combined streams in `layer_input`.
+    new_pre,  # With this and no `pre`, `project` has left the combined streams in `layer_input`.
     M,
     rms_eps,
     hc_eps,
@@ -154,8 +157,8 @@ def hal_mhc_pre_finish(
         # Last tokens first: those are the ones that `project` left in the L2 cache.
         token = (M - 1 - program // tl.cdiv(H, BLOCK_H)).to(tl.int64)
         h = program % tl.cdiv(H, BLOCK_H) * BLOCK_H + tl.arange(0, BLOCK_H)
-        if new_pre is None:
-            _combine(partials, residual, scale, base, norm_weight, layer_input, token, h, M, rms_eps, hc_eps,
+        if new_pre is None or pre is not None:
+            _combine(partials, residual, pre, scale, base, norm_weight, layer_input, token, h, M, rms_eps, hc_eps,
                      N, H, MIXES, WIDTH, SPLITS, SPLITS_POW2)  # fmt: skip
         elif norm_weight is not None:
             splits = tl.arange(0, SPLITS_POW2)
@@ -174,6 +177,7 @@ def hal_mhc_pre_finish(
 def _combine(
     partials,
     residual,
+    pre,
     scale,
     base,
     norm_weight,
@@ -190,17 +194,21 @@ def _combine(
     SPLITS: tl.constexpr,
     SPLITS_POW2: tl.constexpr,
 ):
-    """A piece of one token's layer_input, by the `pre` of this projection."""
-    columns = tl.arange(0, WIDTH)
-    parts = _load_splits(partials, M, token * WIDTH + columns, columns <= MIXES, WIDTH, SPLITS, SPLITS_POW2)
+    """A piece of one token's layer_input, by `pre`, or else by the gates of this projection."""
+    if pre is None:
+        columns = tl.arange(0, WIDTH)
+        parts = _load_splits(partials, M, token * WIDTH + columns, columns <= MIXES, WIDTH, SPLITS, SPLITS_POW2)
     streams = load_each(residual + token * N * H + h, h < H, N, H)
-    pre_scale, pre_base = tl.load(scale), load_each(base, True, N, 1)
-    sums = tl.sum(parts, 0)
-    pre_scale *= tl.rsqrt(tl.sum(tl.where(columns == MIXES, sums, 0.0)) / (N * H) + rms_eps)
-    accumulator = tl.zeros(h.shape, tl.float32)
-    for i in tl.static_range(N):
-        pre = tl.sigmoid(tl.sum(tl.where(columns == i, sums, 0.0)) * pre_scale + pre_base[i]) + hc_eps
-        accumulator += pre * streams[i]
+    if pre is None:
+        pre_scale, pre_base = tl.load(scale), load_each(base, True, N, 1)
+        sums = tl.sum(parts, 0)
+        pre_scale *= tl.rsqrt(tl.sum(tl.where(columns == MIXES, sums, 0.0)) / (N * H) + rms_eps)
+        accumulator = tl.zeros(h.shape, tl.float32)
+        for i in tl.static_range(N):
+            gate = tl.sigmoid(tl.sum(tl.where(columns == i, sums, 0.0)) * pre_scale + pre_base[i]) + hc_eps
+            accumulator += gate * streams[i]
+    else:
+        accumulator = weighted_sum(streams, load_each(pre + token * N, True, N, 1), N)
     if norm_weight is not None:
         gain = tl.load(norm_weight + h, h < H).to(tl.float32)
         accumulator *= tl.rsqrt(tl.sum(accumulator * accumulator) / H + rms_eps) * gain
@@ -291,7 +299,7 @@ def _tiling(target: Target, residual: Tensor) -> Tiling:
             finish_h=1024,
             finish_warps=4,
         )
-    if target.invariant or tokens <= 128:
+    if target.invariant or tokens <= _LATENCY_BOUND_UP_TO:
         return Tiling(
             block_m=16,
             block_h=64,
@@ -323,16 +331,18 @@ def _launcher(
     sinkhorn_iters: int = 0,
     norm_weight: Tensor | None = None,
     is_delayed: bool = False,
+    has_pre: bool = False,
     **_: Any,
 ) -> Run:
     tokens, n, hidden = residual.shape
     tiling = target.tiling(_tiling(target, residual))
-    if norm_weight is not None and not is_delayed:
+    is_early = combines_early(target, residual, is_delayed, has_pre, _LATENCY_BOUND_UP_TO)
+    if norm_weight is not None and not is_early:
         tiling = tiling._replace(finish_h=ceil_pow2(hidden), finish_warps=clamp(ceil_pow2(hidden) // 1024, 4, 16))
     block_h, finish_h = (clamp(ceil_pow2(hidden), 16, block) for block in (tiling.block_h, tiling.finish_h))
     steps = cdiv(cdiv(hidden, block_h), tiling.splits)
     splits, width = cdiv(hidden, steps * block_h), max(16, ceil_pow2(len(weight) + 2))
-    pieces = 0 if is_delayed and norm_weight is None else cdiv(hidden, finish_h)
+    pieces = 0 if is_early and norm_weight is None else cdiv(hidden, finish_h)
     sizes = {"M": tokens, "N": n, "H": hidden, "MIXES": len(weight), "WIDTH": width, "SPLITS": splits}
     launch_project = Launch(
         hal_mhc_pre_project,
@@ -342,7 +352,7 @@ def _launcher(
         STEPS=steps,
         BLOCK_M=tiling.block_m,
         BLOCK_H=block_h,
-        SQUARES_COMBINED=is_delayed and norm_weight is not None,
+        SQUARES_COMBINED=is_early and norm_weight is not None,
         PRECISION="tf32" if target.platform.arch == "gfx942" else None,  # NVIDIA's default; no other AMD GPU has it.
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -360,7 +370,7 @@ def _launcher(
         BLOCK_H=finish_h,
         num_warps=tiling.finish_warps,
     )
-    return two_launches(residual, splits * width, launch_project, launch_finish)
+    return two_launches(residual, splits * width, launch_project, launch_finish, is_early)
 
 
 post_pre_launcher, pre_launcher, head_launcher, post_pre_delayed_launcher, pre_delayed_launcher = mhc_launchers(
