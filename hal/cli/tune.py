@@ -1,7 +1,6 @@
 """Time the kernels on a model's shapes, and keep the winners for later starts."""
 
 import argparse
-import importlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -11,7 +10,7 @@ import torch
 
 from hal.backend import discovery
 from hal.base.logs import plain
-from hal.cli import memory, output, sizes
+from hal.cli import memory, models, output, sizes
 from hal.errors import ArgumentError
 from hal.op.arguments import Case, label
 from hal.op.definition import Op
@@ -34,7 +33,8 @@ Sweep = tuple[Op, list[Case]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sizes.add_arguments(parser, op_is_optional=True)
-    parser.add_argument("--model", help="a preset of shapes; a wrong name lists them")
+    models.add_arguments(parser)
+    parser.add_argument("--list", action="store_true", help="only list the shapes")
     parser.add_argument("--max-rows", type=sizes.count, metavar="N", help="stop at this batch size")
     parser.add_argument("--host-time", action="store_true", help="count launch time too, for an engine without graphs")
     parser.add_argument("--output", type=Path, metavar="FILE", help="also merge the results into this plan file")
@@ -55,22 +55,18 @@ def _in_each_format(op: Op, cases: Sequence[Case], device: torch.device) -> list
 
 
 def _sweeps(arguments: argparse.Namespace, device: torch.device) -> list[Sweep]:
-    presets = importlib.import_module("ops.models").presets()
-    models = sorted(presets)
-    model = arguments.model and arguments.model.strip().lower()
-    if model not in models and (model or not arguments.op):
-        raise ArgumentError(
-            f"expected an op with sizes, or --model with one of {', '.join(models)}; got {arguments.model!r}"
-        )
+    model = models.shapes(arguments)
     if arguments.max_rows is not None and arguments.max_rows < 1:
         raise ArgumentError(f"--max-rows: expected 1 or more, got {arguments.max_rows}")
+    is_on_cpu = device.type == "cpu" and not arguments.list
     sweeps: dict[tuple[Op, str], dict[int, Case]] = {}
     for op in [find_op(arguments.op)] if arguments.op else registry.values():
         rows, chosen = _rows_of(op), sizes.choices(op, arguments.sizes)
         is_swept = op.per_row and rows not in chosen
-        for preset in presets[model].get(op.name, ()) if model else [{}]:
-            for case in _in_each_format(op, sizes.cases(op, chosen, preset), device):
-                most = arguments.max_rows or (_MOST_ROWS_ON_A_CPU if device.type == "cpu" else case.get(rows, 256))
+        for preset in model.get(op.name, ()) if model else [{}]:
+            plain_cases = sizes.cases(op, chosen, preset)
+            for case in plain_cases if arguments.list else _in_each_format(op, plain_cases, device):
+                most = arguments.max_rows or (_MOST_ROWS_ON_A_CPU if is_on_cpu else case.get(rows, 256))
                 counts = (
                     [1 << k for k in range((most - 1).bit_length() + 1)]
                     if is_swept
@@ -81,9 +77,11 @@ def _sweeps(arguments: argparse.Namespace, device: torch.device) -> list[Sweep]:
                     {count: dict.fromkeys(op.batch_dims[:1], count) | fixed for count in counts if count}
                 )
     if not sweeps:
-        raise ArgumentError(f"{model} has no shapes for {arguments.op}")
+        raise ArgumentError(
+            f"{arguments.model} has no shapes for {arguments.op}; it has {', '.join(sorted(model or ()))}"
+        )
     found = [(op, [case for _, case in sorted(by_rows.items())]) for (op, _), by_rows in sweeps.items()]
-    if model:
+    if model and is_on_cpu:
         found = [(op, memory.affordable(op, cases, device)) for op, cases in found]
     return [(op, cases) for op, cases in found if cases]
 
@@ -107,8 +105,20 @@ def _row(count: int, entry: Entry) -> tuple[object, ...]:
     return count, entry.winner, f"{time:.1f}", margin + tactic
 
 
+def _list(sweeps: Sequence[Sweep], as_json: bool) -> None:
+    """Each with its largest batch, in words that the commands take."""
+    if as_json:
+        output.print_json({"schema": 1, "shapes": [{"op": op.name, "case": cases[-1]} for op, cases in sweeps]})
+        return
+    for op, cases in sweeps:
+        output.say(plain(f"{op.name} {label(cases[-1])}"), wrap=False)
+
+
 def run(arguments: argparse.Namespace, device: torch.device) -> int:
     sweeps = _sweeps(arguments, device)
+    if arguments.list:
+        _list(sweeps, arguments.json)
+        return 0
     output.check_writable("--output", arguments.output)
     if arguments.output and arguments.output.exists() and arguments.output.stat().st_size:
         plan_format.read(arguments.output)
