@@ -1,4 +1,4 @@
-"""The parts of a layer that several families have. What is the engine's to choose is left at the ops' defaults."""
+"""The parts of a layer that several families have. What is the engine's to choose is as docs/models.md lists it."""
 
 from hal.op.arguments import Case
 from ops.models._config import BLOCK, ModelConfig, Shapes

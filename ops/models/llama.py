@@ -22,7 +22,7 @@ def _attention(config: ModelConfig, norms_heads: bool) -> Shapes:
     for count in (heads, kv_heads):
         yield "rope", tokens(config) | {"heads": count, "D": head_dim}
     cached = {"kv_heads": kv_heads, "D": head_dim, "dtype": config.dtype}
-    yield "kv_cache_write", {"T": PREFILL_ROWS, **cached}
+    yield "kv_cache_write", {"T": PREFILL_ROWS, "slot_dtype": "int64", **cached}  # As engines keep them.
     has_window = config.optional("use_sliding_window", bool, False) and config.has("sliding_window")
     workloads = [{"T": DECODE_ROWS, "tokens": length} for length in config.contexts(2048, 8192)]
     workloads += [{"T": length, "B": 1, "tokens": length} for length in config.contexts(PREFILL_ROWS)]
