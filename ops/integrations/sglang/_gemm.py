@@ -30,7 +30,8 @@ def fp8_linear(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> 
         raise Unserved("SGLang has repacked its weight or its scales")
     if not isinstance(x, Tensor):
         raise Unserved("its input is already quantised")
-    y = ops.linear_fp8(x.reshape(-1, x.shape[-1]), layer.weight, layer.weight_scale_inv, fp8_activations=True)
+    weight, scale = layer.weight.data, layer.weight_scale_inv.data  # Not as SGLang's subclasses of Parameter.
+    y = ops.linear_fp8(x.reshape(-1, x.shape[-1]), weight, scale, fp8_activations=True)
     return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], y.shape[-1])
 
 
