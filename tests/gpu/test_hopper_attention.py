@@ -7,6 +7,7 @@ import hal
 import ops
 from hal.backend.comparison import same_bits
 from ops.attention.cache import gathered
+from ops.attention.sparse import V32
 from tests.support.helpers import assert_meets_contract, present, run, sample
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +28,13 @@ def test_a_long_list_at_every_number_of_splits(device, kernel, rows, case):
     assert_meets_contract(forced(SPARSE, kernel, device, M=rows, ragged=True, **sizes, **case))
 
 
+@pytest.mark.parametrize("kernel", ["cuda", "cuda_wgmma"])
+@pytest.mark.parametrize("rows", [1, 12, 40, 140])
+@pytest.mark.parametrize("case", [{}, {"packed": False, "dtype": "float16"}], ids=str)
+def test_keys_with_a_tail_at_every_number_of_splits(device, kernel, rows, case):
+    assert_meets_contract(forced(SPARSE, kernel, device, **V32, M=rows, heads=20, ragged=True, page_size=5, **case))
+
+
 @pytest.mark.parametrize(
     ("kernel", "case"),
     [
@@ -34,6 +42,10 @@ def test_a_long_list_at_every_number_of_splits(device, kernel, rows, case):
         ("cuda_wgmma_invariant", {}),
         ("cuda_wgmma_invariant", {"heads": 128, "C": 1024, "window_slot_dtype": "int64", **LENGTHS}),
         ("cuda_wgmma_invariant", {"heads": 20, "packed": False, "dtype": "float16"}),
+        ("cuda_invariant", V32 | {"heads": 8}),
+        ("cuda_wgmma_invariant", V32),
+        ("cuda_wgmma_invariant", V32 | {"heads": 128, "has_window_lens": True}),
+        ("cuda_wgmma_invariant", V32 | {"heads": 20, "packed": False}),
     ],
     ids=str,
 )
@@ -49,17 +61,19 @@ def test_a_row_has_the_same_bits_alone_among_others_and_in_a_prefill(device, ker
 @pytest.mark.parametrize("kernel", ["cuda", "cuda_wgmma", "cuda_wgmma_invariant"])
 @pytest.mark.parametrize("rows", [2, 200])
 @pytest.mark.parametrize("fp8_dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
-def test_a_lone_key_comes_back_exactly_whatever_its_scales(device, kernel, rows, fp8_dtype):
-    q = forced(SPARSE, kernel, device, M=rows).values["q"].zero_()
-    magnitudes = torch.logspace(-25, 25, 8, device=device).repeat_interleave(64)
-    cache = torch.zeros(4, 64, 584, dtype=torch.uint8, device=device)
+@pytest.mark.parametrize(("head_dim", "token_bytes"), [(512, 584), (576, 656)])
+def test_a_lone_key_comes_back_exactly_whatever_its_scales(device, kernel, rows, fp8_dtype, head_dim, token_bytes):
+    q = forced(SPARSE, kernel, device, M=rows, D=head_dim).values["q"].zero_()
+    magnitudes = torch.logspace(-25, 25, head_dim // 64, device=device).repeat_interleave(64)
+    cache = torch.zeros(4, 64, token_bytes, dtype=torch.uint8, device=device)
     written = torch.arange(rows, dtype=torch.int32, device=device)
-    kv = torch.randn(rows, 512, device=device) * magnitudes
+    kv = torch.randn(rows, head_dim, device=device) * magnitudes
     ops.sparse_cache_write(kv.bfloat16(), cache, written, fp8_dtype=fp8_dtype)
     slots = torch.full((rows, 300), -1, dtype=torch.int32, device=device)
     slots[:, 200] = written
-    result = ops.sparse_mla_decode(q, cache, slots, softmax_scale=1.0, window_fp8_dtype=fp8_dtype)
-    assert torch.equal(result.float(), gathered(cache, written, torch.float32, fp8_dtype)[:, None].expand_as(q))
+    result = ops.sparse_mla_decode(q, cache, slots, softmax_scale=1.0, window_fp8_dtype=fp8_dtype, v_dim=512)
+    expected = gathered(cache, written, torch.float32, fp8_dtype)[:, None, :512]
+    assert torch.equal(result.float(), expected.expand_as(result))
 
 
 @pytest.mark.parametrize("case", [{"heads": 128}, {"S": 3, "heads": 30, "page_size": 5, "dtype": "float16"}], ids=str)

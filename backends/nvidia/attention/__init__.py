@@ -11,13 +11,13 @@ from backends.common.checks import (
     has_aligned_rows,
     require,
 )
-from backends.common.flash_mla import CACHES
+from backends.common.flash_mla import CACHES, has_512_wide_values
 from backends.common.launch import cdiv, ceil_pow2
 from backends.nvidia.attention import libraries, paged_libraries, prepare_kernels, prepare_libraries  # noqa: F401
 from backends.nvidia.runtime import CUDA_PRIORITY, declare_cuda, declare_with_pdl
 from backends.portable import attention as portable
-from ops.attention.cache import PACKED_D, is_packed
-from ops.attention.sparse import ENCODINGS, LENGTHS, WIDE_SLOTS
+from ops.attention.cache import is_packed
+from ops.attention.sparse import ENCODINGS, LENGTHS, V32_CACHE, V32_OPTIONS, WIDE_SLOTS
 
 _HALVES = torch.bfloat16, torch.float16
 # Up to where ours lead FlashMLA, from `hal bench mla_decode` and `hal bench sparse_mla_decode`.
@@ -48,11 +48,11 @@ def _dense_wgmma_priority(platform: hal.Platform, q: Tensor, *_: Tensor, **__: A
     return _BEHIND_OUR_FLASH_MLA_SCHEDULE if q.shape[1] * q.shape[2] > 16 else 90
 
 
-def _sparse_takes(platform: hal.Platform, q: Tensor, *lists: Any, **_: Any) -> str | None:
+def _sparse_takes(platform: hal.Platform, q: Tensor, *lists: Any, **options: Any) -> str | None:
     caches, packed = [cache for cache in lists[::2] if cache is not None], is_packed(lists[0])
     return require(
         (q.dtype in _HALVES[: 2 - packed], "a bf16 q, or an fp16 one with caches that are not packed"),
-        (q.shape[2] == PACKED_D, f"D = {PACKED_D}"),
+        has_512_wide_values(q, **options),
         (all(has_aligned_rows(cache, 2 - packed) for cache in caches), "cache rows that are 16-byte aligned"),
     )
 
@@ -79,7 +79,7 @@ _declare_sparse = functools.partial(
     "sparse_mla_decode",
     accepts=_sparse_takes,
     strided=CACHES,
-    extras=LENGTHS | WIDE_SLOTS | ENCODINGS,
+    extras=LENGTHS | WIDE_SLOTS | ENCODINGS | V32_CACHE | V32_OPTIONS,
     adapts_to_batch=True,
 )
 _declare_sparse(

@@ -131,26 +131,33 @@ __device__ inline void attend_to_items(Stream& stream, const float* sinks, float
   }
 }
 
-// The whole block. `plan` gets a `Planner`, and `use` the `Stream`.
-template <typename PlanItems, typename UseTiles>
-__device__ inline void run_stream(const TensorMap& query_map, PlanItems plan, UseTiles use) {
+// The other two warpgroups, for keys that are not packed. `plan` gets a `Planner`.
+template <typename PlanItems, typename LoadTiles>
+__device__ inline void plan_and_load(Stream& stream, const TensorMap& query_map, PlanItems plan, LoadTiles load) {
+  if (uniform(threadIdx.x / 128) == 2) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    load(stream, query_map);
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    Planner planner = {stream, query_map};
+    plan(planner);
+    planner.finish();
+  }
+}
+
+// The whole block. The two warpgroups that `feed` the `Stream` must give up all but 128 registers between them.
+template <typename FeedTiles, typename UseTiles>
+__device__ inline void run_stream(const TensorMap& query_map, FeedTiles feed, UseTiles use) {
   extern __shared__ Stream streams[];
   Stream& stream = streams[0];
   if (threadIdx.x == 64) prefetch_tensor_map(query_map);
   stream.init();
   pdl_wait_then_release();
-  const int warpgroup = uniform(threadIdx.x / 128);
-  if (warpgroup < 2) {
+  if (uniform(threadIdx.x / 128) < 2) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
     use(stream);
-  } else if (warpgroup == 2) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
-    load_tiles(stream, query_map);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    Planner planner = {stream, query_map};
-    plan(planner);
-    planner.finish();
+    feed(stream);
   }
 }
 

@@ -4,8 +4,9 @@
 //
 // Defined by the caller: S, HEADS, PAGE_SIZE, IS_FP16, CHUNK and MOST_SPLITS.
 
-constexpr int BOXES = 9, QUERIES = S;
-constexpr bool IS_PACKED = false, PREFETCHES = false;
+constexpr int QUERIES = S;
+constexpr bool HAS_TAIL = true, IS_PACKED = false;
+constexpr bool PREFETCHES = S * HEADS > 64;  // With fewer rows memory is the bound, and it only adds requests.
 
 #include "attend.cuh"
 
@@ -34,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     const Item item = splits.count == 1 ? Item{out + own_row * V, nullptr, request, first_row}
                                         : Item{partials + partial_row * V, softmaxes + partial_row, request, first_row};
     planner.add(item, q + own_row * ROW_BYTES, min(TILE, ROWS - first_row), first,
-                min(first + splits.each, splits.tiles), [&](int tile, const char*(&tokens)[2], int (&)[2]) {
+                min(first + splits.each, splits.tiles), [&](int tile, const char*(&tokens)[2]) {
 #pragma unroll
                   for (int i = 0; i < 2; ++i) {
                     const unsigned token = tile * TILE + 32 * i + threadIdx.x % 32;
@@ -62,7 +63,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     }
   };
   if (threadIdx.x == 0) prefetch_l2(seq_lens + first_request);
-  run_stream(query_map, plan, [&](Stream& stream) { attend_to_items(stream, nullptr, score_scale); });
+  auto feed = [&](Stream& stream) { plan_and_load(stream, query_map, plan, TokenLoader{}); };
+  run_stream(query_map, feed, [&](Stream& stream) { attend_to_items(stream, nullptr, score_scale); });
 }
 
 // It does not release the next kernel early, as no kernel of this op does.

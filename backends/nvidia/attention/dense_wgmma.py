@@ -13,18 +13,21 @@ from backends.nvidia.runtime.nvrtc import WHOLE_SM
 from backends.nvidia.runtime.tma import tensor_maps
 
 _TILE, _THREADS = 64, 512
-_CHUNK = 1024
-"""The fewest tokens in a split. Shorter ones serve a lone request sooner, but a batch pays for merging them."""
+
+
+def _chunk(rows: int) -> int:
+    """The fewest tokens in a split. Shorter ones serve a lone request sooner, but a batch pays to merge each row."""
+    return 1024 if rows <= _TILE else 2048
 
 
 def launcher(target: Target, q: Tensor, kv_cache: Tensor, page_table: Tensor, _: Tensor, **options: Any) -> Run:
     (requests, queries, heads, _head_dim), v_dim = q.shape, options["v_dim"]
     rows, longest = queries * heads, longest_request(kv_cache, page_table)
     most_splits = most_splits_for(rows, options["max_splits"], limit=32)
-    room = clamp(cdiv(longest, _CHUNK), 1, most_splits)
+    room = clamp(cdiv(longest, _chunk(rows)), 1, most_splits)
     group = requests if room == 1 else requests_at_a_time(requests, room * rows * v_dim // 2)
-    sizes = {"S": queries, "HEADS": heads, "PAGE_SIZE": kv_cache.shape[1], "CHUNK": _CHUNK, "MOST_SPLITS": most_splits}
-    module = nvrtc.load(target, __file__, q.device, **sizes, IS_FP16=q.dtype == torch.float16)
+    sizes = {"S": queries, "HEADS": heads, "PAGE_SIZE": kv_cache.shape[1], "CHUNK": _chunk(rows)}
+    module = nvrtc.load(target, __file__, q.device, **sizes, MOST_SPLITS=most_splits, IS_FP16=q.dtype == torch.float16)
     strides = (stride * kv_cache.element_size() for stride in kv_cache.stride()[:2])
     layout = len(kv_cache) - 1, page_table.shape[1], *strides, options["softmax_scale"] / math.log(2)
     launches = []

@@ -1,12 +1,10 @@
 // The two slot lists of sparse_mla_decode.
 //
-// Defined by the caller: IS_PACKED; MAY_BE_WIDE, if a list can be int64; and WINDOW_MAY_END, if that one can have
-// lengths.
+// Defined by the caller: what unpack.cuh needs; MAY_BE_WIDE, if a list can be int64; and WINDOW_MAY_END, if that one
+// can have lengths.
 
 #pragma once
 #include "unpack.cuh"
-
-constexpr int VALUE_BYTES = 576;
 
 // The words of an entry. Nothing looks at them before `token`, so several can be on their way.
 struct Slot {
@@ -66,16 +64,18 @@ struct List {
     return __reduce_max_sync(ALL_LANES, ends[threadIdx.x % 8]);
   }
   // What a block needs first.
-  __device__ void prefetch(long long row) const {
-    if (lens && threadIdx.x == 0) prefetch_l2(lens + row);
-    if (8 * threadIdx.x < width) prefetch_l2(entry(row, 8 * threadIdx.x));
+  __device__ void prefetch(long long row, int thread) const {
+    if (lens && thread == 0) prefetch_l2(lens + row);
+    if (8 * thread < width) prefetch_l2(entry(row, 8 * thread));
   }
 };
 
 struct Lists {
   List window, compressed;
 
-  __device__ void prefetch(long long row) const { window.prefetch(row), compressed.prefetch(row); }
+  __device__ void prefetch(long long row, int thread = threadIdx.x) const {
+    window.prefetch(row, thread), compressed.prefetch(row, thread);
+  }
 };
 
 // A kernel's tensors after q, its first scalars, and the `Lists` of them.
@@ -103,12 +103,14 @@ struct RowTiles {
   long long row;
   int window_length, compressed_length, in_window;
 
-  __device__ RowTiles(const Lists& lists, long long row)
+  __device__ RowTiles(const Lists& lists, long long row, int window_length, int compressed_length)
       : lists(lists),
         row(row),
-        window_length(lists.window.length(row)),
-        compressed_length(lists.compressed.length(row)),
+        window_length(window_length),
+        compressed_length(compressed_length),
         in_window((window_length + SIZE - 1) / SIZE) {}
+  __device__ RowTiles(const Lists& lists, long long row)
+      : RowTiles(lists, row, lists.window.length(row), lists.compressed.length(row)) {}
   __device__ int count() const { return in_window + (compressed_length + SIZE - 1) / SIZE; }
   // It reads past the row's length, so as not to wait for that.
   __device__ Slot slot(int tile, int place) const {
@@ -128,10 +130,10 @@ struct RowTiles {
                    capacity = OWN(either, capacity);
     const unsigned page = (unsigned long long)slot.low * multiplier >> OWN(either, shift),
                    in_page = slot.low - page * page_size;
-    const long long token_stride = IS_PACKED ? VALUE_BYTES : OWN(either_wide, token_stride);
+    const long long token_stride = IS_PACKED ? PACKED_BYTES : OWN(either_wide, token_stride);
     const bool is_listed = index < either(is_window, window_length, compressed_length);
     return {OWN(either_wide, cache) + page * OWN(either_wide, page_stride) + in_page * token_stride,
-            (int)((page_size - in_page) * VALUE_BYTES + in_page * 8),
+            HAS_TAIL ? 64 * PACKED_GROUPS : (int)((page_size - in_page) * PACKED_BYTES + in_page * 8),
             is_listed && slot.high == 0 && slot.low < capacity};
   }
   __device__ int shift(int tile) const {

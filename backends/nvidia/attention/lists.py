@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops.attention.cache import is_packed
+from ops.attention.cache import V32_D, is_packed
 from ops.attention.sparse import LIST_NAMES
 
+V_DIM = 512
 LIST_TYPES = "qqiiiiiii" * 2
 
 
 def list_defines(q: Tensor, window_cache: Tensor) -> dict[str, int]:
-    return {"HEADS": q.shape[1], "IS_PACKED": is_packed(window_cache), "IS_FP16": q.dtype == torch.float16}
+    layout = {"HEADS": q.shape[1], "HAS_TAIL": q.shape[2] == V32_D, "IS_PACKED": is_packed(window_cache)}
+    return {**layout, "IS_FP16": q.dtype == torch.float16}
 
 
 def _scalars(cache: Tensor | None, slots: Tensor | None, fp8_dtype: torch.dtype | None) -> tuple[int, ...]:

@@ -1,8 +1,9 @@
-// sparse_mla_decode for 512-wide rows on Hopper, in one launch. It is for few rows or few heads.
+// sparse_mla_decode for 512-wide values on Hopper, in one launch. It is for few rows or few heads.
 //
 // A cluster takes 8 or 16 heads of a row, and deals the row's tiles of 16 slots out to its blocks, which attend to a
 // round of tiles at once. Each warp owns 64 columns, which is one scale's group: it reads them straight into
-// registers, and uses them as keys and as values. The heads are the narrow side of every product.
+// registers, and uses them as keys and as values. The heads are the narrow side of every product. Of a key's
+// tail, each warp scores eight columns.
 //
 // Defined by the caller: HEADS, OCTETS (of heads, in a cluster), SPLITS (blocks in a cluster), ROUND (tiles), IS_FP16,
 // SHARED_BYTES, and what lists.cuh needs.
@@ -12,7 +13,8 @@
 #include "pipeline.cuh"
 #include "softmax.cuh"
 
-constexpr int D = 512, TILE = 16, WARPS = 8, OWN_HEADS = 8 * OCTETS, HEAD_BLOCKS = (HEADS + OWN_HEADS - 1) / OWN_HEADS;
+constexpr int V = 512, D = V + 64 * HAS_TAIL, TILE = 16, WARPS = 8;
+constexpr int OWN_HEADS = 8 * OCTETS, HEAD_BLOCKS = (HEADS + OWN_HEADS - 1) / OWN_HEADS;
 constexpr int PAIRS = (ROUND + 1) / 2;  // Of tiles. A lane looks after one token of each.
 constexpr int PIECES = 4 * OCTETS;      // Of a warp's sums. They are dealt out to the blocks, to be finished.
 constexpr int LONG_LIST = 1024;
@@ -21,6 +23,7 @@ constexpr bool FETCHES_AHEAD = ROUND <= 2;  // Otherwise there are no registers 
 struct __align__(16) SharedStorage {
   Float4 sums[SPLITS][WARPS * PIECES / SPLITS][32];
   Uint4 queries[OCTETS][2][FETCHES_AHEAD ? 32 * WARPS : 1];  // Out of the way of the next round's keys.
+  unsigned query_tails[OCTETS][HAS_TAIL ? 32 * WARPS : 4];
   Half weights[OWN_HEADS][32 * PAIRS + 8];
   float products[WARPS][OWN_HEADS][32 * PAIRS + 4], decays[OWN_HEADS];
   float2 softmaxes[SPLITS][OWN_HEADS];
@@ -34,6 +37,20 @@ __device__ Uint4 load(const char* address) {
                : "=r"(vector.pair[0]), "=r"(vector.pair[1]), "=r"(vector.pair[2]), "=r"(vector.pair[3])
                : "l"(address));
   return vector;
+}
+
+__device__ unsigned load_word(const char* address) {
+  unsigned word;
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(word) : "l"(address));
+  return word;
+}
+
+// sum[16, 8] += a[16, 8] b[8, 8].
+__device__ void mma_m16n8k8(float (&sum)[4], unsigned a0, unsigned a1, unsigned b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." HALF_TYPE "." HALF_TYPE
+      ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a0), "r"(a1), "r"(b));
 }
 
 __device__ Uint4 zeros[D / 8];  // What a hole reads.
@@ -57,12 +74,13 @@ struct RoundSlots {
 
 // A warp's columns of a round. A lane has 16 neighbours of every eighth token.
 struct Keys {
-  unsigned pairs[2 * ROUND][8];
+  unsigned pairs[2 * ROUND][8], tails[2 * ROUND];
   bool is_key[PAIRS];
 };
 
 struct StoredKeys {
   Uint4 parts[2 * ROUND][2];
+  unsigned tails[2 * ROUND];
   int scales[PAIRS];
   bool is_key[PAIRS];
 
@@ -76,11 +94,14 @@ struct StoredKeys {
       is_key[j] = own.is_key && 2 * j + lane / TILE < ROUND;
 #pragma unroll
       for (int n = 4 * j; n < min(4 * j + 4, 2 * ROUND); ++n) {
-        const char* from = (const char*)__shfl_sync(ALL_LANES, (long long)values, n % 4 * 8 + lane / 4) + offset;
-        parts[n][0] = load(from), parts[n][1] = {};
-        if (!is_quantised) parts[n][1] = load(from + 16);
+        const char* token = (const char*)__shfl_sync(ALL_LANES, (long long)values, n % 4 * 8 + lane / 4);
+        parts[n][0] = load(token + offset), parts[n][1] = {};
+        if (!is_quantised) parts[n][1] = load(token + offset + 16);
+        if (HAS_TAIL) tails[n] = load_word(token + (IS_PACKED ? ROTARY_START : 2 * V) + 16 * warp + lane % 4 * 4);
       }
-      if (IS_PACKED)
+      if (IS_PACKED && HAS_TAIL)
+        scales[j] = load_word(values + own.to_scales + warp / 2 * 4);
+      else if (IS_PACKED)
         asm volatile("ld.global.u8 %0, [%1];"
                      : "=r"(scales[j])
                      : "l"(values + either(own.is_key, own.to_scales, 0) + warp));
@@ -93,7 +114,9 @@ struct StoredKeys {
     int largest = 0, own[PAIRS];
 #pragma unroll
     for (int j = 0; j < PAIRS; ++j)
-      own[j] = scales[j] + shift(j), largest = max(largest, own[j]), keys.is_key[j] = is_key[j];
+      own[j] = exponent_of(scales[j], shift(j)), largest = max(largest, own[j]), keys.is_key[j] = is_key[j];
+#pragma unroll
+    for (int n = 0; n < 2 * ROUND && HAS_TAIL; ++n) keys.tails[n] = tails[n];
     auto exponent = [&](int n) { return __shfl_sync(ALL_LANES, own[n / 4], n % 4 * 8 + threadIdx.x % 32 / 4); };
 #pragma unroll
     for (int n = 0; n < 2 * ROUND; n += 2) {
@@ -172,6 +195,7 @@ struct Attention {
       for (int p = 0; p < 8; p += 2)
         mma_m16n8k16(products, {keys.pairs[n][p], keys.pairs[n + 1][p], keys.pairs[n][p + 1], keys.pairs[n + 1][p + 1]},
                      queries[o][p / 4].pair[p % 4], queries[o][p / 4].pair[p % 4 + 1]);
+      if (HAS_TAIL) mma_m16n8k8(products, keys.tails[n], keys.tails[n + 1], shared.query_tails[o][threadIdx.x]);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         shared.products[threadIdx.x / 32][8 * o + lane % 4 * 2 + i % 2][TILE * tile + lane / 4 + i / 2 * 8] =
@@ -312,7 +336,7 @@ extern "C" __global__ void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS
   const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, split = blockIdx.x % SPLITS;
   const int first_head = blockIdx.x / SPLITS % HEAD_BLOCKS * OWN_HEADS, own_head = first_head + finished_head(split);
   const long long row = blockIdx.x / SPLITS / HEAD_BLOCKS;
-  const bool is_quantised = IS_PACKED && warp < WARPS - 1;
+  const bool is_quantised = IS_PACKED && (HAS_TAIL || warp < PACKED_GROUPS);
   const Lists lists = GIVEN_LISTS;
   if (SPLITS > 1) {
     if (threadIdx.x == 0)
@@ -328,11 +352,13 @@ extern "C" __global__ void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS
   RowTiles<TILE> tiles(lists, row);
   RoundSlots slots(tiles, split);
   Attention attention = {shared};
+  unsigned query_tails[OCTETS];
 #pragma unroll
   for (int o = 0; o < OCTETS; ++o) {
-    const Half* from =
-        q + (row * HEADS + min(first_head + 8 * o + lane / 4, HEADS - 1)) * D + 64 * warp + lane % 4 * 16;
-    attention.queries[o][0] = load((const char*)from), attention.queries[o][1] = load((const char*)from + 16);
+    const Half* head = q + (row * HEADS + min(first_head + 8 * o + lane / 4, HEADS - 1)) * D;
+    const char* from = (const char*)(head + 64 * warp + lane % 4 * 16);
+    attention.queries[o][0] = load(from), attention.queries[o][1] = load(from + 16);
+    if (HAS_TAIL) query_tails[o] = load_word((const char*)(head + V + 8 * warp + lane % 4 * 2));
     attention.row_maxima[o] = LOWEST_SCORE;
   }
   StoredKeys fetched;
@@ -342,6 +368,8 @@ extern "C" __global__ void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS
 #pragma unroll
     for (int i = 0; i < 2 * OCTETS; ++i) shared.queries[i / 2][i % 2][threadIdx.x] = attention.queries[i / 2][i % 2];
   }
+#pragma unroll
+  for (int o = 0; o < OCTETS && HAS_TAIL; ++o) shared.query_tails[o][threadIdx.x] = query_tails[o];
   if (__builtin_expect(!compressed_lens && compressed_width > LONG_LIST, 0))
     tiles.compressed_length = lists.compressed.end(row);
 
@@ -364,5 +392,5 @@ extern "C" __global__ void __cluster_dims__(SPLITS) __launch_bounds__(32 * WARPS
   }
   const float sink = sinks ? sinks[min(own_head, HEADS - 1)] : minus_infinity();
   attention.hand_over(split);
-  if (warp < WARPS * PIECES / SPLITS) finish(shared, split, sink, own_head < HEADS, out + (row * HEADS + own_head) * D);
+  if (warp < WARPS * PIECES / SPLITS) finish(shared, split, sink, own_head < HEADS, out + (row * HEADS + own_head) * V);
 }

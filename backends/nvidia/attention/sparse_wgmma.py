@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backends.common.launch import Run, Target, allocator, cdiv, clamp
-from backends.nvidia.attention.lists import LIST_TYPES, list_defines, list_scalars
+from backends.common.launch import Run, Target, allocator, cdiv, clamp, floor_pow2
+from backends.nvidia.attention.lists import LIST_TYPES, V_DIM, list_defines, list_scalars
 from backends.nvidia.runtime import nvrtc
 from backends.nvidia.runtime.nvrtc import WHOLE_SM
 from backends.nvidia.runtime.tma import tensor_maps
@@ -42,7 +42,7 @@ def _tiling(target: Target, blocks: int, tiles: int) -> Tiling:
 
 
 def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **given: Any) -> Run:
-    (rows, heads, head_dim), device = q.shape, q.device
+    (rows, heads, _), device = q.shape, q.device
     widths = [slots.shape[1] for slots in lists[1::2] if slots is not None]
     blocks, tiles = rows * cdiv(heads, _TILE), max(sum(cdiv(width, _TILE) for width in widths), 1)
     splits, mixes_apart = target.tiling(_tiling(target, blocks, tiles))
@@ -61,7 +61,8 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **giv
         score = over_lists(
             "score", blocks * splits, _THREADS, "iiif", rows, splits, tiles, score_scale, shared=WHOLE_SM
         )
-        mix = over_lists("mix", blocks * _COLUMN_BLOCKS, 256, "i", tiles, shared=WHOLE_SM)
+        parts = clamp(floor_pow2(max(target.platform.num_sms // blocks, 1)), 2, _COLUMN_BLOCKS)
+        mix = over_lists(f"mix{V_DIM // parts}", blocks * parts, _THREADS, "i", tiles, shared=WHOLE_SM)
         new_weights = allocator(device, torch.uint8, blocks, tiles, _WEIGHT_BYTES)
 
         def run(q: Tensor, *tensors: Tensor | None) -> None:
@@ -74,7 +75,7 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **giv
         merge = nvrtc.Launch(
             module, "hal_sparse_mla_decode_merge_sm90", cdiv(rows * heads, 2), 128, "ii", rows * heads, splits
         )
-        new_partials = allocator(device, q.dtype, rows, splits, heads, head_dim)
+        new_partials = allocator(device, q.dtype, rows, splits, heads, V_DIM)
         new_softmaxes = allocator(device, torch.float32, rows, splits, heads, 2)
 
         def run(q: Tensor, *tensors: Tensor | None) -> None:

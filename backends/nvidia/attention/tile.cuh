@@ -126,7 +126,7 @@ __device__ inline float inverse_of_sum(float level, float sum, float sink) {
   "." HALF_TYPE " {" sums "}, {" weights "}, b, 1, 1, 1, 1; }"
 #define MIX_OPERANDS "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(descriptor)
 
-// The weighted sums of 64 or 256 columns, laid out as an `Accumulator`.
+// The weighted sums of 64, 128 or 256 columns, laid out as an `Accumulator`.
 template <int COLUMNS>
 struct Sums {
   float at[COLUMNS / 2] = {};

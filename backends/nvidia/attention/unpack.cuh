@@ -1,18 +1,27 @@
 // Turns the fp8 of a packed cache into bf16, without the slow conversion instructions. Placed in a bf16, an fp8's
 // bits are its value over 2^120, or 2^119 for e4m3fnuz: that is the shift. The code for NaN comes out as a number.
+//
+// Defined by the caller: IS_PACKED, and HAS_TAIL if a key has 64 more columns than its value, as in DeepSeek-V3.2.
 
 #pragma once
 #include "common.cuh"
 
-constexpr int PACKED_GROUPS = 7, LARGEST_EXPONENT = 254;
+// Of 64 columns in fp8, and where the rotary ones start. With a tail, the four f32 scales lie just before those.
+constexpr int PACKED_GROUPS = HAS_TAIL ? 8 : 7, ROTARY_START = HAS_TAIL ? 528 : 448, PACKED_BYTES = ROTARY_START + 128;
+// An exponent is biased. That of an f32 scale keeps the fraction that a bf16 has room for, so a power of two is exact.
+constexpr int FRACTION_BITS = HAS_TAIL ? 7 : 0, LARGEST_EXPONENT = 254 << FRACTION_BITS;
 
-// `exponent` is biased.
+// From a scale's byte, or from the bits of its f32.
+__device__ inline int exponent_of(unsigned scale, int shift) {
+  return (HAS_TAIL ? (scale + 0x8000) >> 16 : scale) + (shift << FRACTION_BITS);
+}
+
 __device__ inline unsigned times_power_of_two(unsigned pair, int exponent) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(exponent * 0x00800080u));
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(exponent * (0x00800080u >> FRACTION_BITS)));
   return pair;
 }
 
-// Eight values of 16. `exponent` is the scale's byte plus the shift. Of one above the largest, the rest is still owed.
+// Eight values of 16. Of an exponent above the largest, the rest is still owed.
 __device__ inline Uint4 unpacked(const Uint4& stored, int half, int exponent) {
   Uint4 vector;
 #pragma unroll
@@ -24,7 +33,7 @@ __device__ inline Uint4 unpacked(const Uint4& stored, int half, int exponent) {
   return vector;
 }
 __device__ inline unsigned with_what_is_owed(unsigned pair, int exponent) {
-  return times_power_of_two(pair, 127 + max(exponent - LARGEST_EXPONENT, 0));
+  return times_power_of_two(pair, (127 << FRACTION_BITS) + max(exponent - LARGEST_EXPONENT, 0));
 }
 
 __device__ inline void store_shared(unsigned address, const Uint4& vector) {
