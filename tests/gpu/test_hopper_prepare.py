@@ -61,6 +61,19 @@ def test_a_row_has_the_same_bits_in_each_of_the_triton_tilings(device, op, case)
         assert same_bits(results(call.rows(torch.arange(count, device=device)))[:1], (whole[:count],))
 
 
+@pytest.mark.parametrize(
+    "case", [{"hadamard": True}, {"heads": 35, "R": 16, "dtype": "float16", "weight_dtype": "float16"}], ids=str
+)
+def test_a_query_has_the_same_bits_at_each_width_and_with_any_strides(device, case):
+    call = forced("indexer_query", "nvidia.cuda", device, M=600, **case)
+    assert_meets_contract(call)
+    q, weights = call.values["q"], call.values["weights"]
+    views = {"q": q.transpose(0, 1).contiguous().transpose(0, 1), "weights": weights.T.contiguous().T}
+    whole = results(call.with_tensors(views))
+    for count in (1, 33):
+        assert same_bits(results(call.rows(slice(count))), tuple(result[:count] for result in whole))
+
+
 def test_tokens_and_the_table_may_have_any_strides(device):
     call = forced("compress_kv", "nvidia.cuda", device, M=12, B=4)
     kv, score, table = (call.values[name] for name in ("kv", "score", "state_table"))
@@ -85,6 +98,7 @@ def _copy_late(source, to, count, BLOCK: tl.constexpr):
         *(("compress_kv", "nvidia.cuda", {"r": 128}, name) for name in ("positions", "requests", "state_table")),
         ("qkv_prepare", "nvidia.triton_pdl", {}, "positions"),
         *(("indexer_query", "nvidia.triton_pdl", {"heads": heads}, "positions") for heads in (8, 64)),
+        *(("indexer_query", "nvidia.cuda", {"position_dtype": dtype}, "positions") for dtype in ("int32", "int64")),
         *(("indexer_logits", "nvidia.cuda", {}, name) for name in ("page_table", "seq_lens")),
     ],
     ids=str,

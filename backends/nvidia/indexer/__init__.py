@@ -10,6 +10,7 @@ from backends.common.checks import (
     has_aligned_rows,
     require,
 )
+from backends.common.launch import ceil_pow2
 from backends.nvidia.indexer import libraries  # noqa: F401
 from backends.nvidia.runtime import CUDA_PRIORITY, PDL_PRIORITY, declare_cuda, declare_with_pdl
 from backends.portable import indexer as portable
@@ -38,6 +39,22 @@ def _prefill_takes(platform: hal.Platform, q: Tensor, *tensors: Tensor, width: i
     return _fits_wgmma(q) or portable.prefill_takes(platform, q, *tensors, width=width)
 
 
+def _query_takes(
+    platform: hal.Platform, q: Tensor, _: Tensor, __: Tensor, cos_sin: Tensor, *, fp8_dtype: Any, **options: Any
+) -> str | None:
+    return require(
+        (q.itemsize == 2 and fp8_dtype in (None, torch.float8_e4m3fn), "bf16 or fp16, to e4m3fn"),
+        (q.shape[2] == 128 and cos_sin.shape[1] % 16 == 0, "D = 128, and an R that is a multiple of 16"),
+        (has_aligned_rows(q), "heads that are dense and 16-byte aligned"),
+        (q.shape[0] * q.shape[1] <= 2**30, "at most 2^30 heads in all"),
+    )
+
+
+def _query_priority(platform: hal.Platform, q: Tensor, *_: Tensor, **__: Any) -> int:
+    """Up to 256 heads in all, our Triton kernel has a program for each, and is done sooner."""
+    return CUDA_PRIORITY if ceil_pow2(len(q)) * q.shape[1] > 256 else PDL_PRIORITY - 1
+
+
 def _topk_takes(platform: hal.Platform, scores: Tensor, *_: Tensor, **__: Any) -> str | None:
     return require((scores.shape[1] <= 2**30, "L of at most 2^30"))
 
@@ -57,6 +74,13 @@ declare_cuda(
     tactics={"own_keys": {"shares_keys": False}, "shared_keys": {"shares_keys": True}},
 )
 declare_cuda("indexer_prefill_logits", f"{__name__}.prefill:launcher", accepts=_prefill_takes)
+declare_cuda(
+    "indexer_query",
+    f"{__name__}.query:launcher",
+    accepts=_query_takes,
+    priority=_query_priority,
+    strided={"q", "weights"},
+)
 declare_cuda("topk_transform", f"{__name__}.topk:launcher", **_TOPK_TRAITS)
 declare_cuda(
     "topk_transform",
