@@ -339,19 +339,19 @@ class Tiling(NamedTuple):
     merge_parts: int = 16
 
 
-def _tiling(target: Target, q: Tensor, page_table: Tensor, group: int) -> Tiling:
+def _tiling(target: Target, q: Tensor, k_cache: Tensor, page_table: Tensor, group: int) -> Tiling:
     """From benchmarks/paged_attention.py. It follows powers of two, which a warm-up meets."""
     rows = ceil_pow2(len(q)) * group // ceil_pow2(len(page_table))  # A request's mean.
     row_bytes = max(ceil_pow2(q.shape[2]), 16) * q.element_size()
-    # Hopper's mma and wgmma round 16-bit products alike. Elsewhere the tile's height might change a row's bits.
-    may_adapt = not target.invariant or (target.platform.arch == "sm90" and q.element_size() == 2)
+    # Hopper's mma and wgmma give the same bits from 16-bit caches. Otherwise the tile's height may change a row's.
+    may_adapt = not target.invariant or (target.platform.arch == "sm90" and q.itemsize == k_cache.itemsize == 2)
     is_decode = may_adapt and rows <= 16 and not is_prefill(q, page_table)
     if not target.has_large_smem or row_bytes > 512:
         block_m = 16 if is_decode or row_bytes > 512 else 64
         return Tiling(block_m=block_m, block_n=clamp(8192 // row_bytes, 16, 64), warps=4, stages=1, per_sm=2)
     block_n = 64 if row_bytes <= 256 else 32
-    if is_decode:
-        return Tiling(block_m=16, block_n=block_n, warps=4, stages=3, per_sm=3)
+    if is_decode:  # An SM holds three programs. Two waves of them leave fewer SMs idle at the end.
+        return Tiling(block_m=16, block_n=block_n, warps=4, stages=3, per_sm=3 if target.invariant else 6)
     if target.platform.arch == "sm90" and may_adapt and rows >= 2048 and row_bytes <= 256:
         return Tiling(block_m=128, block_n=block_n, warps=8, stages=3, per_sm=1)
     return Tiling(block_m=64, block_n=block_n, warps=4, stages=3, per_sm=2)
@@ -375,7 +375,7 @@ def launcher(
     (tokens, heads, head_dim), (pages, page_size, kv_heads) = q.shape, k_cache.shape[:3]
     requests, group, block_d = len(seq_lens), heads // kv_heads, max(ceil_pow2(head_dim), 16)
     longest = min(page_table.shape[1] * page_size, 2**30) if pages else 0
-    tiling = target.tiling(_tiling(target, q, page_table, group))
+    tiling = target.tiling(_tiling(target, q, k_cache, page_table, group))
     share = max(target.platform.num_sms * tiling.per_sm // kv_heads, 1)
     if target.invariant:
         capacity = tokens * cdiv(longest, tiling.segment)
