@@ -67,6 +67,8 @@ def _flash(lib: SimpleNamespace, q: Tensor, *tensors: Tensor, **options: Any) ->
     needs={
         "attend": "vllm.vllm_flash_attn:flash_attn_varlen_func",
         "extension": "vllm.vllm_flash_attn:torch.ops._vllm_fa3_C.fwd",
+        "triton": "triton",
+        "bound": f"{__package__}.flash_attention_bounds:bound",
     },
     accepts=functools.partial(_flash_takes, True),
     priority=functools.partial(_priority, 105),
@@ -84,12 +86,12 @@ def _vllm_flash(lib: SimpleNamespace, q: Tensor, *tensors: Tensor, out: Tensor, 
         max_seqlen_q=len(q),
         cu_seqlens_q=query_starts,
         max_seqlen_k=longest,
-        seqused_k=seq_lens.clamp(0, longest),
+        seqused_k=lib.bound(seq_lens, query_starts, longest, out),
         softmax_scale=options["softmax_scale"],
         causal=True,
         window_size=paged.window_size(options["window"]),
         block_table=page_table,
-        out=out.zero_(),  # It leaves the rows of no request alone.
+        out=out,
         fa_version=3,
         s_aux=options["sinks"],
     )
