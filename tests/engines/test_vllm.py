@@ -131,7 +131,7 @@ def checked():
 
 def test_checking_mode_passes_on_vllms_own_layers_and_names_those_that_stay_stock(checked):
     assert checked[None] == dict.fromkeys(["activation", "mhc.post", "mhc.post_pre", "mhc.pre", "norm"], True)
-    assert checked["line"].startswith("kernel-hal routed: norm (2 modules), activation (2 modules). Stock: ")
+    assert checked["line"].startswith("kernel-hal routed: norm (3 modules), activation (2 modules). Stock: ")
     for why in ("the variance of a slice", "GemmaRMSNorm", "SwiGLU with a scale", "GeluAndMul"):
         assert why in checked["line"]
 

@@ -25,6 +25,7 @@ def _streams_and_mixer():
 def check_with_each_fault():
     from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers import activation, layernorm, mhc
+    from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
 
     import ops
     from ops.integrations._engine import checking
@@ -33,7 +34,7 @@ def check_with_each_fault():
 
     config = VllmConfig(compilation_config=CompilationConfig(custom_ops=["none"], mode=0))
     with set_current_vllm_config(config):
-        norms = [layernorm.RMSNorm(128), layernorm.RMSNorm(128, has_weight=False)]
+        norms = [layernorm.RMSNorm(128), layernorm.RMSNorm(128, has_weight=False), TPAwareRMSNorm(128)]
         activations = [activation.SiluAndMul(), activation.SiluAndMulWithClamp(1.0)]
         unserved = [layernorm.RMSNorm(128, var_hidden_size=64), layernorm.GemmaRMSNorm(128), activation.GeluAndMul()]
         unserved.append(activation.SiluAndMulWithClamp(7.0, alpha=1.7))

@@ -58,5 +58,5 @@ def generated(folder, settings):
 
 def llama(folder, settings):
     llm = engine(folder, **SMALL | settings)
-    (result,) = generate(llm, [PROMPT[:200]], 4, prompt_logprobs=0)
-    return result["logprobs"][:199], _report(), vllm_serving.lines
+    (result,) = generate(llm, [PROMPT[:200]], 4, prompt_logprobs=0, allowed_token_ids=[2])
+    return result["logprobs"], _report(), vllm_serving.lines

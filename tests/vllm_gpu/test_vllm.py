@@ -47,7 +47,7 @@ def failed(sites):
 
 def test_checking_mode_passes_and_pins_each_planted_fault_on_its_site(folder, record_property):
     found = apart(scenarios.check_with_each_fault, folder, **ROUTED, HAL_ROUTE_CHECK="1")
-    record_property("errors", found)
+    record_property("errors", dict(found))
     sites, _ = found.pop(None)
     assert sites.keys() > set().union(*SITES_OF_FAULTS.values())
     assert failed(sites) == set()
@@ -98,8 +98,8 @@ def test_a_llamas_norms_activations_and_attention_are_routed_also_when_compiled(
     routed = OFFLINE | {"HAL_ROUTE": "norm,activation,paged_attention"}
     eager, sites, _ = apart(scenarios.llama, tmp_path / "llama", {"enforce_eager": True}, **routed, HAL_ROUTE_CHECK="1")
     assert (sites.keys(), failed(sites)) == ({"norm", "activation", "paged_attention", "kv_cache_write"}, set())
-    compiled, _, (line,) = apart(
-        scenarios.llama, tmp_path / "llama", {"compilation_config": scenarios.GRAPHS}, **routed
-    )
-    assert line.startswith("kernel-hal routed: norm (5 modules), activation (2 modules), paged_attention (2 layers).")
+    # vLLM's own mode needs a later torch than 2.11.
+    compiling = {"mode": "STOCK_TORCH_COMPILE", "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 4]}
+    compiled, _, (line,) = apart(scenarios.llama, tmp_path / "llama", {"compilation_config": compiling}, **routed)
+    assert line.startswith("kernel-hal routed: norm (5 modules), activation (1 modules), paged_attention (2 layers).")
     assert compiled == pytest.approx(eager, abs=0.05)

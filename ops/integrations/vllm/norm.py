@@ -1,5 +1,7 @@
 """The part `norm`: any model's RMSNorm."""
 
+import copy
+import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,16 +23,30 @@ class RoutedRMSNorm(RMSNorm):  # type: ignore[misc]
         return tuple(ops.add_rms_norm(x, residual, weight, eps=self.variance_epsilon))
 
 
+def _routed_class(module: nn.Module) -> type | None:
+    kind = type(module)
+    if kind.__name__ == "TPAwareRMSNorm":  # Llama's and others that run on transformers' code. It calls its base.
+        return _with_routed_base(kind)
+    return RoutedRMSNorm if kind is RMSNorm else None
+
+
+@functools.cache
+def _with_routed_base(kind: type) -> type:
+    return type(f"Routed{kind.__name__}", (kind, RoutedRMSNorm), {})
+
+
 def route(routing: Routing, model: nn.Module) -> None:
     sites.require_signature(RMSNorm.forward_native, ("x", "residual"))
     count = 0
     for module in model.modules():
-        if type(module) is RMSNorm and module.variance_size_override is None:
-            stock, module.__class__ = module.forward, RoutedRMSNorm
+        routed = _routed_class(module)
+        if routed and module.variance_size_override is None:
+            stock = copy.copy(module).forward  # The copy keeps vLLM's class, where a `super()` would find ours.
+            module.__class__ = routed
             if checking.is_on():
                 module.forward = beside("norm", module.forward, stock, ROUNDING)
             count += 1
-        elif type(module) is RMSNorm:
+        elif routed:
             routing.summary.stock("norm", "those that take the variance of a slice")
         elif type(module).__name__.endswith("Norm"):
             routing.summary.stock("norm", type(module).__name__)

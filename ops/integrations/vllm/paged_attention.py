@@ -124,7 +124,7 @@ def _obstacle(layer: Any, config: Any) -> str | None:
 
 def route(routing: Routing, model: nn.Module) -> None:
     layers, routed = [module for module in model.modules() if isinstance(module, Attention)], []
-    if not layers and not v4.backbone_of(model):
+    if not (layers or routing.has_reached_draft or v4.backbone_of(model)):
         routing.summary.stock(PART, "the model has no grouped-query attention")
     for layer in layers:
         if obstacle := _obstacle(layer, routing.config):

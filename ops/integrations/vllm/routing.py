@@ -31,6 +31,7 @@ class Routing:
         self.config, self.requested, self.summary = config, requested, Summary()
         self.attentions: list[Any] = []
         self.warm_ups: list[Callable[[], None]] = []
+        self.has_reached_draft = False
         self._device: torch.device | None = None
         self._is_shared = False
         self._missing_kernels: list[Exception] = []
@@ -49,7 +50,7 @@ class Routing:
         """The first model is the target, and a later one its draft."""
         from ops.integrations.vllm import activation, norm, paged_attention, v4
 
-        is_draft = self._device is not None
+        self.has_reached_draft = is_draft = self._device is not None
         self._device = torch.empty(0, device=device).device
         if backbone := v4.backbone_of(model):
             v4.route(self, model, backbone, self._device)

@@ -9,6 +9,8 @@ from vllm.model_executor.utils import is_weights_pre_processed
 from ops.deepseek_v4.config import BLOCK, SCORINGS
 
 Findings = Iterator[tuple[object, str]]
+_EXPERT_METHODS = "Mxfp4MoEMethod", "MarlinMxfp4MoEMethod", "Fp8MoEMethod"
+"""Those that load the checkpoint's layout. vLLM takes the second on Hopper, whichever backend then runs."""
 
 
 def _is_block_fp8(linear: Any) -> bool:
@@ -48,7 +50,7 @@ def _of_experts(config: Any, layer: Any) -> Findings:
     yield shared is None or getattr(stock, "fuse_heterogeneous_shared_expert", False), "a fused shared expert"
     yield not all(map(_is_block_fp8, (shared.gate_up_proj, shared.down_proj))), "weights that are not block fp8"
     method = type(routed.quant_method).__name__
-    yield method not in ("Mxfp4MoEMethod", "Fp8MoEMethod"), f"experts under {method}"
+    yield method not in _EXPERT_METHODS, f"experts under {method}"
     yield method == "Fp8MoEMethod" and not hasattr(routed, "w2_weight_scale_inv"), "experts that are not block fp8"
     yield routed.w2_weight.shape[1] != stock.hidden_size, "experts that vLLM's backend pads"
 
