@@ -219,7 +219,7 @@ def _inputs(
     makers: dict[str, Callable[[], Tensor | None]] = {
         "x": lambda: make.normal(M, H, dtype=dtype),
         "residual": lambda: make.normal(M, n, H, dtype=dtype),
-        "pre": lambda: make.normal(M, n, dtype=pre_dtype, mean=0.5, std=0.3) if has_pre else None,
+        "pre": lambda: make.normal(M, n, dtype=str(pre_dtype), mean=0.5, std=0.3) if has_pre else None,
         "post": lambda: make.uniform(M, n, high=2.0),
         "comb": lambda: make.uniform(M, n, n, high=2 / max(n, 1)),
         "weight": lambda: make.normal(mixes, n * H, std=max(n * H, 1) ** -0.5),

@@ -290,6 +290,7 @@ sparse_mla_decode = define_op(
         V32 | {"M": 3, "heads": 16, "W": 200, "ragged": True},
         V32 | {"M": 3, "heads": 16, "W": 200, "ragged": True, "power_of_two": True, "has_window_lens": True},
         V32 | {"M": 3, "heads": 16, "W": 200, "ragged": True, **_UNPACKED},
+        {"M": 20, "ragged": True},
         {"M": 70, "ragged": True, **_PRO_SIZES},
         {"M": 70, "ragged": True, **_UNPACKED},
         V32 | {"M": 40, "heads": 128, "ragged": True},

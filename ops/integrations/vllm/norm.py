@@ -24,7 +24,7 @@ class RoutedRMSNorm(RMSNorm):  # type: ignore[misc]
 
 
 def _routed_class(module: nn.Module) -> type | None:
-    kind = type(module)
+    kind: type = type(module)
     if kind.__name__ == "TPAwareRMSNorm":  # Llama's and others that run on transformers' code. It calls its base.
         return _with_routed_base(kind)
     return RoutedRMSNorm if kind is RMSNorm else None
