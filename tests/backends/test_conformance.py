@@ -16,6 +16,8 @@ from tests.support.helpers import available_kernels
 PORTABLE = [
     (op, k.id) for op in ops.names() for k in discovery.kernels_of(registry[op]) if k.id.startswith("portable.")
 ]
+SLOW_TO_INTERPRET = {"output_projection", "mhc_pre_delayed", "mhc_post_pre_delayed", "sparse_mla_decode"}
+"""Their cases above 4 MiB would take a minute in all, and are left to a GPU."""
 
 
 def failures_of(kernel, device):
@@ -28,6 +30,8 @@ def failures_of(kernel, device):
 @pytest.mark.parametrize(("op", "kernel_id"), PORTABLE)
 def test_portable(device, op, kernel_id, monkeypatch):
     monkeypatch.setattr(conformance, "_REPEATS_ON_A_CPU", 2)  # The interpreter has no races.
+    if op in SLOW_TO_INTERPRET:
+        monkeypatch.setattr(conformance, "_LARGEST_ON_A_CPU", 2**22)
     if kernel_id.endswith("_invariant"):
         # The same code as its sibling, which takes the large cases. A CPU checks invariance on the small ones only.
         first = registry[op].size_of(registry[op].contract.samples[0])
