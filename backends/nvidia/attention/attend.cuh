@@ -132,11 +132,11 @@ __device__ inline void attend_to_items(Stream& stream, const float* sinks, float
 }
 
 // The other two warpgroups, for keys that are not packed. `plan` gets a `Planner`.
-template <typename PlanItems, typename LoadTiles>
-__device__ inline void plan_and_load(Stream& stream, const TensorMap& query_map, PlanItems plan, LoadTiles load) {
+template <typename PlanItems>
+__device__ inline void plan_and_load(Stream& stream, const TensorMap& query_map, PlanItems plan) {
   if (uniform(threadIdx.x / 128) == 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    load(stream, query_map);
+    load_tiles(stream, query_map);
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     Planner planner = {stream, query_map};

@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     }
   };
   if (threadIdx.x == 0) prefetch_l2(seq_lens + first_request);
-  auto feed = [&](Stream& stream) { plan_and_load(stream, query_map, plan, TokenLoader{}); };
+  auto feed = [&](Stream& stream) { plan_and_load(stream, query_map, plan); };
   run_stream(query_map, feed, [&](Stream& stream) { attend_to_items(stream, nullptr, score_scale); });
 }
 

@@ -33,7 +33,7 @@ __device__ void feed_rows(Stream& stream, const TensorMap& query_map, const List
                         tokens[i] = tiles.token(tile, 32 * i + lane, slots[i]).values_or(nullptr);
                       return 0;
                     });
-    }, TokenLoader{});
+    });
   }
 }
 
@@ -99,7 +99,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
   }
 MIX_KERNEL(64)
 MIX_KERNEL(128)
-MIX_KERNEL(256)
 
 // For a list that comes without lengths: past each row's last slot that is no hole. It is the window's if `is_window`.
 extern "C" __global__ void __launch_bounds__(256)

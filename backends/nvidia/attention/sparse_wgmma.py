@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backends.common.launch import Run, Target, allocator, cdiv, clamp, floor_pow2
+from backends.common.launch import Run, Target, allocator, cdiv, clamp
 from backends.nvidia.attention.lists import LIST_TYPES, V_DIM, list_defines, list_scalars
 from backends.nvidia.runtime import nvrtc
 from backends.nvidia.runtime.nvrtc import WHOLE_SM
@@ -61,7 +61,7 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **giv
         score = over_lists(
             "score", blocks * splits, _THREADS, "iiif", rows, splits, tiles, score_scale, shared=WHOLE_SM
         )
-        parts = clamp(floor_pow2(max(target.platform.num_sms // blocks, 1)), 2, _COLUMN_BLOCKS)
+        parts = _COLUMN_BLOCKS if blocks * _COLUMN_BLOCKS <= target.platform.num_sms else _COLUMN_BLOCKS // 2
         mix = over_lists(f"mix{V_DIM // parts}", blocks * parts, _THREADS, "i", tiles, shared=WHOLE_SM)
         new_weights = allocator(device, torch.uint8, blocks, tiles, _WEIGHT_BYTES)
 

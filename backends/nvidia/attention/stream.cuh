@@ -132,15 +132,12 @@ __device__ inline void copy_boxes(const char* const* listed, Box* boxes, Mbarrie
   hold_for_copies(full), full.arrive_as_warp();
 }
 
-struct TokenLoader {
-  __device__ void operator()(Stream& stream, const TensorMap& query_map) const {
-    for (unsigned n = 0, started = 0; stream.await_plan(n).exists; ++n) {
-      const Plan& plan = stream.plans[n % PLANS];
-      if (n > 0 && threadIdx.x % 128 < 32 && plan.is_first) stream.replace_queries(query_map, plan.item, started++);
-      stream.await_room(n, 0), copy_boxes<0, 4>(stream.tokens[n % PLANS], stream.keys[n % 2], stream.full[n % 2][0]);
-      stream.await_room(n, 1),
-          copy_boxes<4, BOXES>(stream.tokens[n % PLANS], stream.keys[n % 2], stream.full[n % 2][1]);
-    }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+__device__ inline void load_tiles(Stream& stream, const TensorMap& query_map) {
+  for (unsigned n = 0, started = 0; stream.await_plan(n).exists; ++n) {
+    const Plan& plan = stream.plans[n % PLANS];
+    if (n > 0 && threadIdx.x % 128 < 32 && plan.is_first) stream.replace_queries(query_map, plan.item, started++);
+    stream.await_room(n, 0), copy_boxes<0, 4>(stream.tokens[n % PLANS], stream.keys[n % 2], stream.full[n % 2][0]);
+    stream.await_room(n, 1), copy_boxes<4, BOXES>(stream.tokens[n % PLANS], stream.keys[n % 2], stream.full[n % 2][1]);
   }
-};
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
