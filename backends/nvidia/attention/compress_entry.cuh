@@ -1,9 +1,7 @@
-// For compress.cu: RoPE, the Hadamard transform and the two caches' formats. A lane holds four neighbouring channels.
+// For compress.cu: RoPE and the two caches' formats. A lane holds four neighbouring channels.
 
 #pragma once
-#include "common.cuh"
-
-constexpr float LARGEST_FP8 = 448, LEAST_AMAX = 1e-10f;
+#include "head_fp8.cuh"
 
 // Of the norm, in fp32, bf16 or fp16.
 struct __align__(4 * WEIGHT_BYTES) Gains {
@@ -36,36 +34,6 @@ struct Rotation {
   }
 };
 
-// Sylvester's matrix of 128, unscaled.
-__device__ inline void hadamard(float (&values)[4]) {
-#pragma unroll
-  for (int distance = 1; distance < 4; distance *= 2)
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      if (!(i & distance)) {
-        const float a = values[i], b = values[i + distance];
-        values[i] = __fadd_rn(a, b), values[i + distance] = __fsub_rn(a, b);
-      }
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float sign = threadIdx.x & distance ? -1.f : 1.f;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = fmaf(values[i], sign, __shfl_xor_sync(ALL_LANES, values[i], distance));
-  }
-}
-
-template <int LANES>
-__device__ inline float amax_over(const float (&values)[4]) {
-  float amax = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) amax = fmaxf(amax, fabsf(values[i]));
-  if (LANES == 32) return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(amax)));
-#pragma unroll
-  for (int distance = 1; distance < LANES; distance *= 2)
-    amax = fmaxf(amax, __shfl_xor_sync(ALL_LANES, amax, distance));
-  return amax;
-}
-
 __device__ inline void store_as_fp8(char* to, const float (&values)[4], float factor) {
   unsigned short pairs[2];
 #pragma unroll
@@ -91,9 +59,8 @@ __device__ inline void store_packed(char* page, int place, int column, const flo
 
 // 128 values in fp8, and the fp32 scales after all of the page's values.
 __device__ inline void store_for_indexer(char* page, int place, int column, float (&values)[4]) {
-  constexpr float GAIN = HADAMARD ? 0.08838834764831845f : 1.f;  // 128^-0.5
   if (HADAMARD) hadamard(values);
-  const float scale = fmaxf(amax_over<32>(values) * GAIN, LEAST_AMAX) * (1 / LARGEST_FP8);
+  const float scale = scale_of_head(values);
   store_as_fp8(page + place * 128 + column, values, reciprocal(scale) * GAIN);
   if (column == 0) ((float*)(page + PAGE_SIZE * 128))[place] = scale;
 }

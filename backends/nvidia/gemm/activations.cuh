@@ -24,15 +24,6 @@ __device__ inline float within(float value, float limit) {
   return value;
 }
 
-__device__ inline unsigned as_fp8(const float* four, float factor) {
-  unsigned bytes;
-  asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
-      " mov.b32 %0, {a, b}; }"
-      : "=r"(bytes)
-      : "f"(four[0] * factor), "f"(four[1] * factor), "f"(four[2] * factor), "f"(four[3] * factor));
-  return bytes;
-}
-
 // A lane has twice 8 values.
 struct Loaded {
   Uint4 values[2], up[IS_GATED ? 2 : 1], gains[2][GAIN_BITS == 32 ? 2 : 1];

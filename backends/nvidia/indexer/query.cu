@@ -4,10 +4,9 @@
 // Defined by the caller: HEADS, R, HADAMARD, IS_FP16, WEIGHT_BYTES, POSITION_BYTES, WIDTH, THREADS, and READS_AHEAD to
 // load the angles of a guessed position before the PDL wait has returned the real one.
 
-#include "common.cuh"
+#include "head_fp8.cuh"
 
 constexpr int D = 128, LANES = D / WIDTH;
-constexpr float LARGEST_FP8 = 448, LEAST_AMAX = 1e-10f, GAIN = HADAMARD ? 0.08838834764831845f : 1.f;  // 128^-0.5
 
 template <typename T, int COUNT>
 struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Vector {
@@ -31,34 +30,6 @@ __device__ inline Pairs load_in_order(const Half* from) {
 struct Angles {
   Vector<float, WIDTH / 2> cos, sin;
 };
-
-__device__ inline void hadamard(float (&values)[WIDTH]) {
-#pragma unroll
-  for (int distance = 1; distance < WIDTH; distance *= 2)
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i)
-      if (!(i & distance)) {
-        const float a = values[i], b = values[i + distance];
-        values[i] = __fadd_rn(a, b), values[i + distance] = __fsub_rn(a, b);
-      }
-#pragma unroll
-  for (int distance = 1; distance < LANES; distance *= 2) {
-    const float sign = threadIdx.x & distance ? -1.f : 1.f;
-#pragma unroll
-    for (float& value : values) value = fmaf(value, sign, __shfl_xor_sync(ALL_LANES, value, distance));
-  }
-}
-
-__device__ inline float amax_of_head(const float (&values)[WIDTH]) {
-  float amax = 0;
-#pragma unroll
-  for (const float value : values) amax = fmaxf(amax, fabsf(value));
-  if (LANES == 32) return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(amax)));
-#pragma unroll
-  for (int distance = 1; distance < LANES; distance *= 2)
-    amax = fmaxf(amax, __shfl_xor_sync(ALL_LANES, amax, distance));
-  return amax;
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     hal_indexer_query_sm90(const Half* q, const void* weights, const void* positions, const float* cos_sin, char* new_q,
@@ -95,16 +66,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     values[2 * i] = turns ? fmaf(a, cos, -(b * sin)) : a, values[2 * i + 1] = turns ? fmaf(b, cos, a * sin) : b;
   }
   if (HADAMARD) hadamard(values);
-  const float scale = fmaxf(amax_of_head(values) * GAIN, LEAST_AMAX) * (1 / LARGEST_FP8),
-              factor = reciprocal(scale) * GAIN;
+  const float scale = scale_of_head(values), factor = reciprocal(scale) * GAIN;
   Vector<unsigned, WIDTH / 4> bytes;
 #pragma unroll
-  for (int i = 0; i < WIDTH; i += 4)
-    asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
-        " mov.b32 %0, {a, b}; }"
-        : "=r"(bytes.at[i / 4])
-        : "f"(values[i] * factor), "f"(values[i + 1] * factor), "f"(values[i + 2] * factor),
-          "f"(values[i + 3] * factor));
+  for (int i = 0; i < WIDTH; i += 4) bytes.at[i / 4] = as_fp8(values + i, factor);
   if (own >= all_heads) return;
   *(Vector<unsigned, WIDTH / 4>*)(new_q + (long long)row * D + column) = bytes;
   if (column == 0)

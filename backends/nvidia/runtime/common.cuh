@@ -42,6 +42,15 @@ __device__ inline unsigned pack(float low, float high) {
   return pair;
 }
 
+__device__ inline unsigned as_fp8(const float* four, float factor) {
+  unsigned bytes;
+  asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
+      " mov.b32 %0, {a, b}; }"
+      : "=r"(bytes)
+      : "f"(four[0] * factor), "f"(four[1] * factor), "f"(four[2] * factor), "f"(four[3] * factor));
+  return bytes;
+}
+
 __device__ inline float minus_infinity() { return __int_as_float(0xff800000); }
 
 __device__ inline float reciprocal(float value) {
