@@ -78,7 +78,7 @@ _VARIANTS = {"sm90": (_INVARIANT, "nvidia.triton_pdl"), "sm100": (_INVARIANT,), 
 def _is_telling(case, arch):
     """For an op's further cases, which take minutes in all. The targets with 64 KiB share their tilings."""
     dtype = case.get("dtype", "")
-    if arch.startswith("sm"):  # They have one limit, which fp32 is far below. tests/gpu builds the rest for sm90.
+    if arch.startswith("sm"):  # They have one limit, so sm100 stands for both. fp32 is far below it.
         return arch == "sm100" and dtype != "float32"
     return arch == "gfx90a" or ("fnuz" in dtype if arch == "gfx942" else not dtype)
 
