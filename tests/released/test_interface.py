@@ -19,7 +19,7 @@ def snapshot(release):
     return json.loads((HERE / f"{release}.json").read_text())
 
 
-@pytest.fixture(params=["0.1.0", "5745d6c", "072c91d"])
+@pytest.fixture(params=["0.1.0", "5745d6c", "072c91d", "1370e66"])
 def released(request):
     return snapshot(request.param)
 
@@ -63,7 +63,7 @@ def test_calls_have_the_sizes_that_plans_name(today, released):
     assert {op: today["cases"][op] for op in released["cases"]} == released["cases"]
 
 
-@pytest.mark.parametrize(("release", "earlier"), [("0.1.0", None), ("072c91d", "0.1.0")])
+@pytest.mark.parametrize(("release", "earlier"), [("0.1.0", None), ("072c91d", "0.1.0"), ("1370e66", "072c91d")])
 def test_a_plan_tuned_by_a_release_decides_for_every_op_that_it_added(tmp_path, caplog, release, earlier):
     plan = snapshot(f"{release}-plan")
     here = str(hal.explain("rms_norm", *sample("rms_norm").tensors.values()).platform)
