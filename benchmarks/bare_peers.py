@@ -186,7 +186,7 @@ def main() -> None:
             for runs in ({"ops.call": ours}, {"batch-invariant": functools.partial(under_batch_policy, ours)}):
                 timings, failures = time_all({**runs, **peers}, call)
                 print(
-                    name, label(case), *(f"| {who} {time.median:.1f}" for who, time in timings.items()), failures or ""
+                    name, label(case), *(f"| {who} {time.median:.2f}" for who, time in timings.items()), failures or ""
                 )
 
 

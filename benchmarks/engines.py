@@ -53,13 +53,19 @@ _V32_CALLS: list[Case] = [  # DeepSeek-V3.2 whole, GLM-5 whole, and a rank of ei
     *({"heads": heads, "M": rows} for heads in (128, 64, 16) for rows in (1, 32, 128)),
     {"heads": 128, "M": 1024, "prefill": True, "packed": False},
 ]
+_V4_CALLS: list[Case] = [
+    *({"heads": heads, "M": rows} for heads in (64, 128) for rows in (1, 32, 256)),
+    {"heads": 64, "M": 4096, "prefill": True},
+]
+_TOPK_RACE = Race(
+    "topk_transform",
+    [{"M": rows, "L": length} for rows, length in _TOPK],
+    {"SGLang v2": peers.sglang_topk, "DeepSelect": peers.deep_select},
+    {"k": 512},
+)
 RACES = {
-    "topk": Race(
-        "topk_transform",
-        [{"M": rows, "L": length} for rows, length in _TOPK],
-        {"SGLang v2": peers.sglang_topk, "DeepSelect": peers.deep_select},
-        {"k": 512},
-    ),
+    "topk": _TOPK_RACE,
+    "topk_batch": _TOPK_RACE._replace(determinism="batch"),
     "gemm": Race(
         "gemm_bf16_fp32",
         [{"M": rows, "N": columns} for rows, columns in ((1, 256), (6, 256), (1, 1024), (1, 2048))],
@@ -132,10 +138,16 @@ RACES = {
         {"scoring": "sqrt_softplus", "V": 129280, "scale": 1.5},
     ),
     "swiglu": Race("swiglu_quant", _rows(6, 192, 24576), {"SGLang": peers.sglang_swiglu}, {"D": 2048, "limit": 10.0}),
-    "sparse": Race("sparse_mla_decode", _rows(32, 256), {"FlashMLA": peers.flash_mla}, {"heads": 64}, "batch"),
+    "sparse": Race("sparse_mla_decode", _V4_CALLS, {"FlashMLA": peers.flash_mla}, determinism="batch"),
     "v32": Race("sparse_mla_decode", _V32_CALLS, {"FlashMLA": peers.flash_mla}, V32),
     "v32_batch": Race("sparse_mla_decode", _V32_CALLS, {"FlashMLA": peers.flash_mla}, V32, "batch"),
-    "dense": Race("mla_decode", [{"B": 32}], {"FlashMLA": peers.flash_mla}, {"tokens": 8192, "heads": 128}, "batch"),
+    "dense": Race(
+        "mla_decode",
+        [{"heads": heads, "B": requests} for heads in (64, 128) for requests in (1, 32)],
+        {"FlashMLA": peers.flash_mla},
+        {"tokens": 8192},
+        "batch",
+    ),
 }
 
 

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from backends.common.launch import Target, allocator, cdiv, ceil_pow2
+from backends.portable.activation.swiglu import gated
 from backends.portable.runtime import fp8
 from backends.portable.runtime.device import begin, rounded
 from backends.portable.runtime.launch import Launch
@@ -97,11 +98,7 @@ def hal_fused_moe_gemm_input(
     inputs = source + origins[:, None] * (2 * K if SWIGLU else K) + columns
     result = tl.load(inputs, is_used[:, None], other=0.0).to(tl.float32)
     if SWIGLU:
-        up = tl.load(inputs + K, is_used[:, None], other=0.0).to(tl.float32)
-        if limit is not None:
-            result = tl.minimum(result, limit, propagate_nan=tl.PropagateNan.ALL)
-            up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
-        result = tl.fdiv(result, 1 + tl.exp(-result)) * up
+        result = gated(result, tl.load(inputs + K, is_used[:, None], other=0.0), limit)
     if scales is None:
         result = rounded(result, values.dtype.element_ty)
     else:

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from backends.common.launch import Run, Target, cdiv, ceil_pow2
-from backends.portable.runtime.device import begin, rounded
+from backends.portable.runtime.device import LOG2_E, begin, rounded
 from backends.portable.runtime.launch import Launch
 from backends.portable.runtime.rows import Rows, row_starts, unit_of, unspecialised
 from ops.activation import halves
@@ -23,7 +23,9 @@ def gated(gate, other, limit):
         gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
         other = tl.minimum(other, limit, propagate_nan=tl.PropagateNan.ALL)
         other = tl.maximum(other, -limit, propagate_nan=tl.PropagateNan.ALL)
-    return tl.fdiv(gate, 1 + tl.exp(-gate)) * other
+    # tl.exp and a division both rescale for subnormals, at a cost that keeps a quantiser from the memory's speed.
+    root_of_sigmoid = tl.rsqrt(1 + tl.exp2(gate * -LOG2_E))
+    return gate * root_of_sigmoid * root_of_sigmoid * other
 
 
 @triton.jit(do_not_specialize=unspecialised("x", "up"))

@@ -8,7 +8,6 @@ them from first to last. It folds in registers where a request is whole and in t
 operations. So neither the splits nor a row's place in a tile, and thus neither the batch nor the phase, changes a bit.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -19,14 +18,13 @@ from torch import Tensor
 from backends.common.launch import Run, Target, allocator, cdiv, ceil_pow2, clamp
 from backends.common.paged_attention import is_prefill
 from backends.portable.attention.kv_write import row_strides, scale_strides
-from backends.portable.runtime.device import begin, bound, dot, rounded
+from backends.portable.runtime.device import LOG2_E, begin, bound, dot, rounded
 from backends.portable.runtime.fp8 import decoded, encoding
 from backends.portable.runtime.launch import Launch
 from backends.portable.runtime.pages import in_cache
 
 _REQUESTS_AT_A_TIME = tl.constexpr(256)
 _LOWEST_SCORE = tl.constexpr(-1e30)  # Below every score, yet finite: the difference of two is no NaN.
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_SPLITS = tl.constexpr(128)
 _WORKSPACE_BYTES = 128 * 2**20
 
@@ -43,7 +41,7 @@ def _folded(row_max, row_sum, accumulator, part_max, part_sum, part):
 def _finished(row_max, row_sum, accumulator, sinks, v_scale, heads, GROUP: tl.constexpr, SCALE_STRIDE: tl.constexpr):
     factor = 1.0
     if sinks is not None:
-        sink = tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, _LOWEST_SCORE)
+        sink = tl.maximum(tl.load(sinks + heads).to(tl.float32) * LOG2_E, _LOWEST_SCORE)
         new_max = tl.maximum(row_max, sink)
         factor = tl.exp2(row_max - new_max)
         row_sum = tl.fma(row_sum, factor, tl.exp2(sink - new_max))
@@ -403,7 +401,7 @@ def launcher(
             last_page=pages - 1,
             longest=longest,
             share=share,
-            score_scale=softmax_scale * _LOG2_E.value,
+            score_scale=softmax_scale * LOG2_E.value,
             P=page_table.shape[1],
             **row_strides("q", q),
             K_STRIDES=k_cache.stride(),

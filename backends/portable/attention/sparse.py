@@ -4,7 +4,6 @@ Few rows would leave the GPU idle, so their tiles are dealt out to several progr
 batch-invariant launcher never does that. A cache row is a tuple of pieces, since 448 and 576 are no powers of two.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +23,12 @@ from backends.portable.attention.cache_write import (
     VALUE_BYTES,
 )
 from backends.portable.runtime import fp8
-from backends.portable.runtime.device import begin, bound, dot, pinned, rounded
+from backends.portable.runtime.device import LOG2_E, begin, bound, dot, pinned, rounded
 from backends.portable.runtime.launch import Launch
 from ops.attention.cache import DEFAULT_FP8, is_packed
 from ops.attention.sparse import LIST_NAMES, value_width
 
 _LOWEST_SCORE = tl.constexpr(-1e30)  # Below every score, yet finite: the difference of two is no NaN.
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _PACKED_PIECES = {512: (0, 256, 384, 448, 512), 576: (0, 256, 512, 576)}
 _LONG_LIST = 1024
 
@@ -115,7 +113,7 @@ def _end_of_list(slots, count):
 @triton.jit
 def _inverse_row_sum(row_max, row_sum, sinks, heads, is_head):
     if sinks is not None:
-        row_sum += tl.where(row_sum == 0, 0.0, tl.exp2(tl.load(sinks + heads, is_head, other=0.0) * _LOG2_E - row_max))
+        row_sum += tl.where(row_sum == 0, 0.0, tl.exp2(tl.load(sinks + heads, is_head, other=0.0) * LOG2_E - row_max))
     return tl.where(row_sum == 0, 0.0, 1 / row_sum)
 
 
@@ -268,7 +266,7 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **giv
         **layouts,
         **sizes,
         scans=int(layouts["C"] > _LONG_LIST and given.get("compressed_lens") is None),
-        score_scale=softmax_scale * _LOG2_E.value,
+        score_scale=softmax_scale * LOG2_E.value,
         D=head_dim,
         PIECES=_pieces(lists[0], head_dim),
         BLOCK_H=tiling.block_h,

@@ -1,11 +1,13 @@
 """Device functions that several kernels use, with what Triton's interpreter needs done differently."""
 
+import math
 from typing import Any
 
 import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
