@@ -15,7 +15,7 @@
 constexpr bool IS_CLUSTER = CHUNKS > 1;
 constexpr int SLICES = D / 128, BLOCKS = IS_CLUSTER ? SLICES : 1, WARPS = IS_CLUSTER ? CHUNKS : SLICES;
 // On an SM. With a single block on each, clusters of four would leave SMs empty and need a second wave.
-constexpr int RESIDENT_WARPS = IS_CLUSTER ? 24 : HAS_ONE_ROW ? 12 : 16;
+constexpr int RESIDENT_WARPS = IS_CLUSTER ? (HAS_ONE_ROW ? 16 : 24) : HAS_ONE_ROW ? 12 : 16;
 constexpr int MOST_PREFETCHED_WINDOWS = 8;  // Of the long ones. More are bound by bandwidth, and slower for it.
 
 __shared__ Pool pools[CHUNKS][32];
@@ -181,7 +181,7 @@ extern "C" __global__ void
     prefetch_l2(norm_weight + column / 4);
     prefetch_l2(cos_sin + (long long)first_position(position) * R + 4 * lane % R);
     source = source_of(t, row, position, request, index, lookup);
-    if (!IS_CLUSTER || rows <= MOST_PREFETCHED_WINDOWS) prefetch_chunk(source, slice);
+    if (!IS_CLUSTER || rows <= MOST_PREFETCHED_WINDOWS) prefetch_tokens(source, slice, 0, TOKENS);
   }
 #endif
   pdl_wait_then_release();

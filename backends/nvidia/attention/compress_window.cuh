@@ -71,7 +71,8 @@ __device__ inline Source source_of(const Tokens& t, int row, long long position,
 }
 
 // The lanes that have the same token share the eight lines of its slice.
-__device__ inline void prefetch_chunk(Source source, int slice) {
+__device__ inline void prefetch_tokens(Source source, int slice, int first_token, int count) {
+  if (threadIdx.x % TOKENS - first_token >= count) return;
 #pragma unroll
   for (int first = 0; first < 8; first += 32 / TOKENS) {
     const int line = first + threadIdx.x % 32 / TOKENS;
@@ -130,13 +131,15 @@ __device__ inline Float4 load_from(const float* pointer, int lane, int column) {
 __device__ inline Pool pool_chunk(Source mine, const float* ape, int chunk, int column) {
   const unsigned existing = __ballot_sync(ALL_LANES, mine.exists), fresh = __ballot_sync(ALL_LANES, mine.is_new);
   Pool pool = empty_pool();
-#pragma unroll 1
+#pragma unroll(HAS_ONE_ROW ? TOKENS / BATCH : 1)
   for (int done = 0; done < TOKENS; done += BATCH) {
     Pool tokens[BATCH];
     Float4 biases[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i)
       tokens[i] = {load_from(mine.scores, done + i, column), four(1), load_from(mine.values, done + i, column)};
+    // Keeps the memory busy between batches. Further ahead measured slower.
+    if (HAS_ONE_ROW && done + BATCH < TOKENS) prefetch_tokens(mine, column / 128, done + BATCH, BATCH), __syncwarp();
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const unsigned index = chunk * TOKENS + done + i;
