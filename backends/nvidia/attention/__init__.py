@@ -22,8 +22,11 @@ from ops.attention.sparse import ENCODINGS, LENGTHS, V32_CACHE, V32_OPTIONS, WID
 _HALVES = torch.bfloat16, torch.float16
 # Up to where ours lead FlashMLA, from `hal bench mla_decode` and `hal bench sparse_mla_decode`.
 _DENSE_QUERY_ROWS_WITH_16_HEADS, _DENSE_QUERY_ROWS_WITH_MORE = 768, 128
+_PLAIN_ROWS_WITH_16_HEADS, _PLAIN_ROWS_WITH_A_LONG_LIST, _LONG_LIST = 512, 16, 1024
+_PLAIN_HEADS_IN_ALL_ROWS = 4096
 _BEHIND_OUR_FLASH_MLA_SCHEDULE = 105
 """And ahead of FlashMLA on its own schedule."""
+_BEHIND_FLASH_MLA = 98
 
 
 def _dense_takes(
@@ -57,9 +60,12 @@ def _sparse_takes(platform: hal.Platform, q: Tensor, *lists: Any, **options: Any
     )
 
 
-def _sparse_priority(platform: hal.Platform, q: Tensor, *_: Any, **__: Any) -> int:
+def _sparse_priority(platform: hal.Platform, q: Tensor, *lists: Any, **__: Any) -> int:
     """It reads the caches again for every 16 heads, which is free only while most of the GPU is idle."""
     rows, heads, _head_dim = q.shape
+    is_long = any(slots is not None and slots.shape[1] > _LONG_LIST for slots in lists[1::2])
+    if not is_packed(lists[0]) and rows > (_PLAIN_ROWS_WITH_A_LONG_LIST if is_long else _PLAIN_ROWS_WITH_16_HEADS):
+        return 90
     # In powers of two, since a warm-up at those must meet the kernel that serves.
     return CUDA_PRIORITY if heads <= 16 or ceil_pow2(rows) * cdiv(heads, 16) * 16 <= platform.num_sms else 90
 
@@ -67,7 +73,10 @@ def _sparse_priority(platform: hal.Platform, q: Tensor, *_: Any, **__: Any) -> i
 def _sparse_wgmma_priority(platform: hal.Platform, q: Tensor, window_cache: Tensor, *_: Any, **__: Any) -> int:
     """FlashMLA unpacks a key once for 128 heads, and this kernel for every 64."""
     rows, heads, _head_dim = q.shape
-    leads = heads <= 64 or not is_packed(window_cache) or ceil_pow2(rows) * heads <= 1024
+    if not is_packed(window_cache):
+        leads = heads % 64 or ceil_pow2(rows) * heads <= _PLAIN_HEADS_IN_ALL_ROWS
+        return CUDA_PRIORITY - 10 if leads else _BEHIND_FLASH_MLA
+    leads = heads <= 64 or ceil_pow2(rows) * heads <= 1024
     return CUDA_PRIORITY - 10 if leads else _BEHIND_OUR_FLASH_MLA_SCHEDULE
 
 
