@@ -57,6 +57,11 @@ _V4_CALLS: list[Case] = [
     *({"heads": heads, "M": rows} for heads in (64, 128) for rows in (1, 32, 256)),
     {"heads": 64, "M": 4096, "prefill": True},
 ]
+_DENSE_CALLS: list[Case] = [
+    {"heads": heads, "B": requests, "tokens": tokens}
+    for heads in (64, 128)
+    for requests, tokens in ((1, 8192), (1, 65536), (4, 8192), (8, 8192), (32, 8192))
+]
 _TOPK_RACE = Race(
     "topk_transform",
     [{"M": rows, "L": length} for rows, length in _TOPK],
@@ -141,13 +146,7 @@ RACES = {
     "sparse": Race("sparse_mla_decode", _V4_CALLS, {"FlashMLA": peers.flash_mla}, determinism="batch"),
     "v32": Race("sparse_mla_decode", _V32_CALLS, {"FlashMLA": peers.flash_mla}, V32),
     "v32_batch": Race("sparse_mla_decode", _V32_CALLS, {"FlashMLA": peers.flash_mla}, V32, "batch"),
-    "dense": Race(
-        "mla_decode",
-        [{"heads": heads, "B": requests} for heads in (64, 128) for requests in (1, 32)],
-        {"FlashMLA": peers.flash_mla},
-        {"tokens": 8192},
-        "batch",
-    ),
+    "dense": Race("mla_decode", _DENSE_CALLS, {"FlashMLA": peers.flash_mla}, determinism="batch"),
 }
 
 

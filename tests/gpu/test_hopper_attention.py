@@ -82,3 +82,18 @@ def test_a_request_has_the_bits_that_it_has_alone(device, case):
     assert_meets_contract(call)
     alone = torch.cat([run(call.rows(slice(row, row + 1))) for row in range(70)])
     assert same_bits((run(call),), (alone,))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [{"heads": 64}, {"heads": 128}, {"heads": 128, "max_splits": 2}, {"S": 2, "heads": 20, "page_size": 5}],
+    ids=str,
+)
+def test_a_few_long_requests_have_the_bits_that_they_have_in_a_large_batch(device, case):
+    """Whether their values are mixed apart, by 64 or by 128 columns, depends on their lengths."""
+    call = forced("mla_decode", "cuda_wgmma", device, B=24, tokens=9000, ragged=True, **case)
+    expected = run(call)
+    assert_meets_contract(call.rows(slice(6)))
+    for rows in (1, 2, 3, 5, 8, 16):
+        for some in (slice(rows), slice(1, 1 + rows), slice(-rows, None)):
+            assert same_bits((run(call.rows(some)),), (expected[some],)), some

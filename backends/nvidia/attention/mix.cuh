@@ -1,11 +1,23 @@
-// The values of 64 heads from weights that were stored, for WIDTH boxes of columns. The bits are those of attend.cuh.
+// Attention in two launches, with the bits of attend.cuh: one stores each tile's weights, and one mixes the values.
 //
-// One or two warpgroups mix. Each of the other warps fills one box after another in a ring of tiles, so that many are
-// on their way at once.
+// A block mixes WIDTH boxes of an item's columns, in one or two warpgroups. Each of the other warps fills one box after
+// another in a ring of tiles, so that many are on their way at once.
 
 #pragma once
 #include "attend.cuh"
-#include "lists.cuh"
+#include "tokens.cuh"
+
+// A block has one item, whose `out` is the weights, so each warpgroup keeps to one stage.
+__device__ inline void score_tiles(Stream& stream, float score_scale) {
+  for (unsigned n = 0; uniform(stream.await_plan(n).exists); ++n) {
+    if (n % 2 == uniform(threadIdx.x / 128)) {
+      const Weights scored = score(stream, n, 0, score_scale);
+      stream.empty[n % 2][0].arrive_as_warp(), stream.empty[n % 2][1].arrive_as_warp();
+      ((StoredWeights*)stream.plans[n % PLANS].item.out)[n].put(scored);
+    }
+    stream.plan_free[n % PLANS].arrive_as_warp();
+  }
+}
 
 template <int WIDTH>
 struct Ring {
@@ -54,9 +66,8 @@ __device__ inline void load_box(const Box& to, const Token (&own)[2], int box, i
   for (int i = 0; i < 8; ++i) settle_unpacked(start + i * STEP, of_token(i, i < 4 ? exponents[0] : exponents[1]));
 }
 
-template <int WIDTH>
-__device__ inline void fill_ring(Ring<WIDTH>& ring, const RowTiles<TILE>& tiles, const StoredWeights* weights,
-                                 int first_box) {
+template <int WIDTH, typename Tiles>
+__device__ inline void fill_ring(Ring<WIDTH>& ring, const Tiles& tiles, const StoredWeights* weights, int first_box) {
   constexpr int STAGES = Ring<WIDTH>::STAGES, STEP = Ring<WIDTH>::LOADERS / WIDTH;
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32) - 4 * Ring<WIDTH>::MIXERS, box = warp % WIDTH;
   Slot slots[] = {tiles.slot(warp / WIDTH, lane), tiles.slot(warp / WIDTH, 32 + lane)};
@@ -80,25 +91,30 @@ __device__ inline void fill_ring(Ring<WIDTH>& ring, const RowTiles<TILE>& tiles,
   }
 }
 
-// Blocks go by row, then block of heads, then columns. `weights` is [rows, ROW_BLOCKS, most_tiles].
+// Blocks go by item, then columns.
 template <int WIDTH>
-__device__ inline void mix_columns(const Lists& lists, const float* sinks, const StoredWeights* weights, Half* out,
-                                   int most_tiles) {
+__device__ inline int item_to_mix() {
+  return blockIdx.x / (VALUE_BOXES / WIDTH);
+}
+
+// The kernel that scores releases this one only after its own wait, so the `tiles` and their cache are final from the
+// start, and only the `weights` are waited for.
+template <int WIDTH, typename Tiles>
+__device__ inline void mix_columns(const Item& item, const Tiles& tiles, const StoredWeights* weights,
+                                   const float* sinks) {
   constexpr int STAGES = Ring<WIDTH>::STAGES, MIXERS = Ring<WIDTH>::MIXERS, OWN_BOXES = WIDTH / MIXERS;
   static_assert(sizeof(Ring<WIDTH>) <= 227 * 1024);
   extern __shared__ Box boxes[];
   Ring<WIDTH>& ring = *(Ring<WIDTH>*)boxes;
-  const int part = blockIdx.x / (VALUE_BOXES / WIDTH), first_box = blockIdx.x * WIDTH % VALUE_BOXES;
-  const int first_head = part % ROW_BLOCKS * TILE, warpgroup = uniform(threadIdx.x / 128);
-  const RowTiles<TILE> tiles(lists, part / ROW_BLOCKS);
+  const int first_box = blockIdx.x * WIDTH % VALUE_BOXES, warpgroup = uniform(threadIdx.x / 128);
   if (threadIdx.x < STAGES) ring.full[threadIdx.x].init(WIDTH + 1), ring.empty[threadIdx.x].init(4 * MIXERS);
   __syncthreads();
-  if (warpgroup >= MIXERS) return fill_ring(ring, tiles, weights + (long long)part * most_tiles, first_box);
+  if (warpgroup >= MIXERS) return fill_ring(ring, tiles, weights, first_box);
 
   float row_sinks[2], inverses[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r)
-    row_sinks[r] = sinks ? __ldcg(sinks + min(first_head + query_row(r), HEADS - 1)) : minus_infinity();
+    row_sinks[r] = sinks ? __ldcg(sinks + min(item.first_row + query_row(r), ROWS - 1)) : minus_infinity();
   Softmax softmax;
   Sums<64 * OWN_BOXES> sums;
   const int count = uniform(tiles.count());
@@ -120,10 +136,15 @@ __device__ inline void mix_columns(const Lists& lists, const float* sinks, const
     ring.empty[tile % STAGES].arrive_as_warp();
   }
 #pragma unroll
-  for (int r = 0; r < 2; ++r) inverses[r] = inverse_of_sum(softmax.levels[r], softmax.total(r), row_sinks[r]);
-  out += (tiles.row * HEADS + first_head) * V + 64 * (first_box + warpgroup * OWN_BOXES) + threadIdx.x % 4 * 2;
+  for (int r = 0; r < 2; ++r) {
+    const float sum = softmax.total(r);
+    inverses[r] = inverse_of_sum(softmax.levels[r], sum, row_sinks[r]);
+    if (item.softmaxes && first_box + warpgroup + threadIdx.x % 4 == 0 && item.first_row + query_row(r) < ROWS)
+      item.softmaxes[query_row(r)] = {softmax.levels[r], sum};
+  }
+  Half* out = item.out + 64 * (first_box + warpgroup * OWN_BOXES) + threadIdx.x % 4 * 2;
 #pragma unroll
   for (int p = 0; p < 16 * OWN_BOXES; ++p)
-    if (first_head + query_row(p % 2) < HEADS)
+    if (item.first_row + query_row(p % 2) < ROWS)
       *(unsigned*)(out + query_row(p % 2) * V + p / 2 * 8) = sums.pair(p, inverses);
 }

@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(128)
   merge_row(partials + first * V, softmaxes + first, splits, sink, out + (long long)query_row * V);
 }
 
-// Fills `weights` [rows, ROW_BLOCKS, most_tiles]. A block has one item, so each warpgroup keeps to one stage.
+// Fills `weights` [rows, ROW_BLOCKS, most_tiles].
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     hal_sparse_mla_decode_score_sm90(const __grid_constant__ TensorMap query_map, const char* q, LIST_TENSORS,
                                      StoredWeights* weights, LIST_SCALARS, int rows, int splits, int most_tiles,
@@ -75,27 +75,23 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
   auto place = [&](Item& item, long long, int first) {
     item.out = (Half*)(weights + ((long long)item.request * ROW_BLOCKS + item.first_row / TILE) * most_tiles + first);
   };
-  auto score_tiles = [&](Stream& stream) {
-    for (unsigned n = 0; uniform(stream.await_plan(n).exists); ++n) {
-      if (n % 2 == uniform(threadIdx.x / 128)) {
-        const Weights scored = score(stream, n, 0, score_scale);
-        stream.empty[n % 2][0].arrive_as_warp(), stream.empty[n % 2][1].arrive_as_warp();
-        ((StoredWeights*)stream.plans[n % PLANS].item.out)[n].put(scored);
-      }
-      stream.plan_free[n % PLANS].arrive_as_warp();
-    }
-  };
   run_stream(
       query_map, [&](Stream& stream) { feed_rows<true>(stream, query_map, lists, q, rows, splits, place); },
-      score_tiles);
+      [&](Stream& stream) { score_tiles(stream, score_scale); });
 }
 
-// The kernel that scores releases these only after its own wait, so the lists and caches are final from the start, and
-// only the weights are waited for.
-#define MIX_KERNEL(COLUMNS)                                                                                          \
-  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) hal_sparse_mla_decode_mix##COLUMNS##_sm90(          \
-      LIST_TENSORS, const StoredWeights* weights, Half* out, LIST_SCALARS, int most_tiles) {                         \
-    mix_columns<COLUMNS / 64>(GIVEN_LISTS, sinks, weights, out, most_tiles);                                         \
+template <int WIDTH>
+__device__ void mix_row(const Lists& lists, const float* sinks, const StoredWeights* weights, Half* out,
+                        int most_tiles) {
+  const int index = item_to_mix<WIDTH>(), row = index / ROW_BLOCKS, first_head = index % ROW_BLOCKS * TILE;
+  const Item item = {out + ((long long)row * HEADS + first_head) * V, nullptr, row, first_head};
+  mix_columns<WIDTH>(item, RowTiles<TILE>(lists, row), weights + (long long)index * most_tiles, sinks);
+}
+
+#define MIX_KERNEL(COLUMNS)                                                                                 \
+  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) hal_sparse_mla_decode_mix##COLUMNS##_sm90( \
+      LIST_TENSORS, const StoredWeights* weights, Half* out, LIST_SCALARS, int most_tiles) {                \
+    mix_row<COLUMNS / 64>(GIVEN_LISTS, sinks, weights, out, most_tiles);                                    \
   }
 MIX_KERNEL(64)
 MIX_KERNEL(128)

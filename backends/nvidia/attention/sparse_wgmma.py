@@ -14,7 +14,9 @@ from backends.nvidia.runtime.nvrtc import WHOLE_SM
 from backends.nvidia.runtime.tma import tensor_maps
 
 _TILE, _THREADS = 64, 512
-_COLUMN_BLOCKS, _WEIGHT_BYTES = 8, 8448
+_COLUMN_BLOCKS = 8
+WEIGHT_BYTES = 8448
+"""Of a tile's `StoredWeights`."""
 _MOST_WEIGHT_BYTES = 2**27
 _TILES_MIXED_AT_ONCE, _TILES_THAT_REPAY_TWO_WAVES, _TILES_THAT_A_MERGE_COSTS = 12, 8, 5
 _LONG_LIST, _ROWS_THAT_REPAY_A_SCAN = 1024, 1024
@@ -32,7 +34,7 @@ def _tiling(target: Target, blocks: int, tiles: int) -> Tiling:
     num_sms = target.platform.num_sms
     splits = cdiv(tiles, cdiv(tiles, clamp(num_sms // blocks, 1, min(tiles, 32))))
     waves = cdiv(blocks * _COLUMN_BLOCKS, num_sms)
-    may_mix = tiles > 2 and blocks * tiles * _WEIGHT_BYTES <= _MOST_WEIGHT_BYTES
+    may_mix = tiles > 2 and blocks * tiles * WEIGHT_BYTES <= _MOST_WEIGHT_BYTES
     if target.invariant:
         mixes = may_mix and (waves == 1 or (waves == 2 and tiles >= _TILES_THAT_REPAY_TWO_WAVES))
         return Tiling(splits if mixes else 1, mixes)
@@ -63,7 +65,7 @@ def launcher(target: Target, q: Tensor, *lists: Any, softmax_scale: float, **giv
         )
         parts = _COLUMN_BLOCKS if blocks * _COLUMN_BLOCKS <= target.platform.num_sms else _COLUMN_BLOCKS // 2
         mix = over_lists(f"mix{V_DIM // parts}", blocks * parts, _THREADS, "i", tiles, shared=WHOLE_SM)
-        new_weights = allocator(device, torch.uint8, blocks, tiles, _WEIGHT_BYTES)
+        new_weights = allocator(device, torch.uint8, blocks, tiles, WEIGHT_BYTES)
 
         def run(q: Tensor, *tensors: Tensor | None) -> None:
             weights = new_weights()
