@@ -24,6 +24,7 @@ from hal.op.call import Call
 from hal.op.reference import allocate
 from hal.op.registry import registry
 from hal.tuner.timing import time_all
+from ops.moe.weights import MXFP4
 
 Peers = dict[str, Run]
 
@@ -93,6 +94,8 @@ def gemm_fp8_block(call: Call) -> Peers:
 
 def grouped_gemm(call: Call) -> Peers:
     offsets, a_scale = call.values["offsets"], call.values["a_scale"]
+    if call.values["b"].dtype in MXFP4:
+        return {}
     rows, groups = [], []
     for group, (start, size) in enumerate(zip(offsets.tolist(), offsets.diff().tolist(), strict=False)):
         rows += [*range(start, start + size), *[0] * (-size % 128)]

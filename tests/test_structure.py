@@ -63,7 +63,7 @@ def test_a_kernel_is_declared_in_its_ops_family_since_a_call_imports_no_other():
 
 def test_a_profiler_shows_our_kernels_under_their_ops_names():
     cuda = "".join(sources("backends", pattern="*.cu").values())
-    entries = re.findall(r"__global__ void[^{;]*?\s([\w#]+)\([\s\\]*(?:const|Half|LIST_TENSORS)", cuda)
+    entries = re.findall(r"__global__ void[^{;]*?\s([\w#]+)\([\s\\]*(?:const|Half|\w+_TENSORS)", cuda)
     assert len(entries) == cuda.count("__global__")
     for text in sources("backends").values():
         calls = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call))

@@ -152,7 +152,7 @@ _CUTLASS = {"experts": "flashinfer.fused_moe:cutlass_fused_moe"}
     accepts=functools.partial(_takes, MXFP4, _E8M0, False),
     formats=layouts.FLASHINFER_W4A16,
     archs=HOPPER,
-    priority=40,  # Unmeasured, and it compiles for many minutes.
+    priority=40,  # Untuned, it is far behind the portable kernel, and it compiles for many minutes.
 )
 def flashinfer_w4a16(lib: SimpleNamespace, x: Tensor, w13: Any, w2: Any, *routes: Tensor, **given: Any) -> None:
     scales = [given[name].data.view(torch.int32) for name in ("w13_scale", "w2_scale")]
