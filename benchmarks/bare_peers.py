@@ -76,7 +76,7 @@ def _by_columns(scales: Tensor) -> Tensor:
 def quant_fp8(call: Call) -> Peers:
     from flashinfer.gemm.gemm_base import get_fp8_blockscale_gemm_runner_sm90
 
-    runner, (values, scales) = get_fp8_blockscale_gemm_runner_sm90(), allocate(call)[0]
+    runner, (values, scales) = get_fp8_blockscale_gemm_runner_sm90(), allocate(call)
     room = scales.new_empty(scales.shape[1], len(scales) + 128)
     return {"TRT-LLM's, in FlashInfer": lambda x: runner.fp8_quantize_1x128(x, torch.empty_like(values), room, False)}
 
