@@ -11,6 +11,7 @@ import ops
 from tests.support.helpers import python, sample
 
 HERE = Path(__file__).parent
+RELEASES = ["0.1.0", "5745d6c", "072c91d", "1370e66"]
 
 pytestmark = pytest.mark.xdist_group("released")
 
@@ -19,7 +20,7 @@ def snapshot(release):
     return json.loads((HERE / f"{release}.json").read_text())
 
 
-@pytest.fixture(params=["0.1.0", "5745d6c", "072c91d", "1370e66"])
+@pytest.fixture(params=RELEASES)
 def released(request):
     return snapshot(request.param)
 
@@ -50,12 +51,11 @@ def test_exported_graphs_find_their_arguments_in_place(today, released):
     ]
 
 
-def test_pickles_find_their_classes_in_a_new_process(released):
+def test_pickles_find_their_classes_in_a_new_process():
+    names = sorted({name for release in RELEASES for name in snapshot(release)["pickled"]})
     source = "import pickle, sys\nfor name in sys.argv[1:]: print(pickle.loads(name.encode()).__name__)"
-    pickles = ["c{}\n{}\n.".format(*name.split(":")) for name in released["pickled"]]
-    assert python("-c", source, *pickles, forked=True).stdout.split() == [
-        name.split(":")[1] for name in released["pickled"]
-    ]
+    pickles = ["c{}\n{}\n.".format(*name.split(":")) for name in names]
+    assert python("-c", source, *pickles, forked=True).stdout.split() == [name.split(":")[1] for name in names]
     assert pickle.loads(pickle.dumps(ops.rms_norm)) is ops.rms_norm
 
 
