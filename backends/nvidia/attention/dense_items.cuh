@@ -51,10 +51,7 @@ struct Share {
   __device__ void add_to(Planner& planner) const {
     const char* queries = batch.q + ((long long)item.request * ROWS + item.first_row) * ROW_BYTES;
     planner.add(item, queries, min(TILE, ROWS - item.first_row), 0, count(), [&](int tile, const char*(&tokens)[2]) {
-      const int lane = threadIdx.x % 32;
-      const Slot slots[] = {slot(tile, lane), slot(tile, 32 + lane)};
-#pragma unroll
-      for (int i = 0; i < 2; ++i) tokens[i] = token(tile, 32 * i + lane, slots[i]).values_or(nullptr);
+      find_tokens(*this, tile, tokens);
       return length - (QUERIES - 1) - (first + tile) * TILE;
     });
   }

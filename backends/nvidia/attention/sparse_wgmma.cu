@@ -25,12 +25,7 @@ __device__ void feed_rows(Stream& stream, const TensorMap& query_map, const List
       for (Share share = items.share(blockIdx.x); share.exists(); share = items.after(share))
         planner.add(items.item(share), items.queries(share), share.heads(), share.first, share.end,
                     [&](int tile, const char*(&tokens)[2]) {
-                      const RowTiles<TILE> tiles = items.tiles(share);
-                      const int lane = threadIdx.x % 32;
-                      const Slot slots[] = {tiles.slot(tile, lane), tiles.slot(tile, 32 + lane)};
-#pragma unroll
-                      for (int i = 0; i < 2; ++i)
-                        tokens[i] = tiles.token(tile, 32 * i + lane, slots[i]).values_or(nullptr);
+                      find_tokens(items.tiles(share), tile, tokens);
                       return 0;
                     });
     });

@@ -36,3 +36,12 @@ struct Token {
 
   __device__ const char* values_or(const char* hole) const { return either_wide(is_key, values, hole); }
 };
+
+// Where keys `lane` and `32 + lane` of a tile are. Null for a hole.
+template <typename Tiles>
+__device__ inline void find_tokens(const Tiles& tiles, int tile, const char* (&tokens)[2]) {
+  const int lane = threadIdx.x % 32;
+  const Slot slots[] = {tiles.slot(tile, lane), tiles.slot(tile, 32 + lane)};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) tokens[i] = tiles.token(tile, 32 * i + lane, slots[i]).values_or(nullptr);
+}
